@@ -1,0 +1,1 @@
+"""When does RL-ZVP help? See PROTOCOL.md, and run `python -m benchmarks.study`."""

@@ -1,0 +1,134 @@
+"""Warn once about each sign that a run is going wrong."""
+
+import warnings
+from collections import deque
+from typing import Any
+
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from trl_zvp.errors import ZVPWarning
+from trl_zvp.groups import GroupKind
+from trl_zvp.rollouts import Rollouts
+
+# Groups needed before something that never happened counts as a fault, and before a short run is judged at its end.
+EVIDENCE, LEAST_EVIDENCE = 32, 4
+# Lengths are compared over this many groups: few, because a collapse can take under ten updates.
+LENGTH_WINDOW = 8
+DWARFING_RATIO = 2.0
+
+
+class Alarms(TrainerCallback):
+    """Sees every rollout batch, whatever `logging_steps` is.
+
+    Args:
+        shaping: Whether tied groups get a shaped term.
+        rewards_stopping: Whether that term spares a wrong response that ends at once.
+    """
+
+    def __init__(self, shaping: bool, rewards_stopping: bool) -> None:
+        self.shaping, self.rewards_stopping = shaping, rewards_stopping
+        self.fired: dict[str, int] = {}  # alarm: the number of updates before it fired
+        self._step, self._speaks = 0, True
+        self._groups = self._tied = self._right = self._mixed = 0
+        self._recent: deque[Rollouts] = deque(maxlen=EVIDENCE)
+        self._start: Rollouts | None = None
+        self._sizes: dict[str, deque[float]] = {name: deque(maxlen=4) for name in ("grpo_abs", "shaped_abs")}
+
+    def observe(self, rollouts: Rollouts) -> None:
+        """Take in a batch of training rollouts."""
+        self._recent.append(rollouts)
+        self._groups += len(rollouts)
+        self._tied += rollouts.count(GroupKind.ALL_RIGHT, GroupKind.ALL_WRONG)
+        self._mixed += rollouts.count(GroupKind.MIXED)
+        self._right += int(rollouts.right.sum())
+        if self._start is None:
+            self._start = rollouts
+        elif len(self._start) < LENGTH_WINDOW // 2:
+            self._start = Rollouts.join([self._start, rollouts])
+        else:
+            self._check_collapse(self._start, self._latest(LENGTH_WINDOW))
+        if self._groups >= EVIDENCE:
+            self._check_groups()
+
+    def no_update(self, rollouts: int) -> None:
+        """Report that the rollout budget ended before the first update."""
+        self._fire(
+            "no_update",
+            f"The budget of {rollouts} rollouts ran out before one batch of mixed groups was found, so the model is "
+            "unchanged. Raise max_rollouts, or use data that the model sometimes solves.",
+        )
+
+    def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self._step, self._speaks = state.global_step, state.is_world_process_zero
+
+    def on_log(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: dict[str, Any], **_: Any
+    ) -> None:
+        for name, sizes in self._sizes.items():
+            if (size := logs.get(f"advantage/{name}")) is not None:
+                sizes.append(size)
+        grpo, shaped = (sum(sizes) / max(len(sizes), 1) for sizes in self._sizes.values())
+        if 0 < DWARFING_RATIO * grpo < shaped:
+            self._fire(
+                "shaping_dominates",
+                f"The shaped term ({shaped:.3g} a token) dwarfs GRPO's advantage ({grpo:.3g}), so tied groups drown "
+                "out the groups that tell right from wrong. The likely cause is a large zvp_alpha, or small unscaled "
+                "rewards. Lower zvp_alpha, or set scale_rewards='group'.",
+            )
+
+    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        if self._groups >= LEAST_EVIDENCE:
+            self._check_groups()
+
+    def _latest(self, groups: int) -> Rollouts:
+        """The fewest latest batches that hold this many groups."""
+        batches: list[Rollouts] = []
+        for batch in reversed(self._recent):
+            batches.append(batch)
+            if sum(map(len, batches)) >= groups:
+                break
+        return Rollouts.join(batches)
+
+    def _check_groups(self) -> None:
+        if self._right == self._mixed == 0:
+            self._fire(
+                "no_reward",
+                f"The grader has returned only 0 or None (no right answer) in {self._groups} groups. Either it can't "
+                "find the answers or read the gold ones, or the problems are too hard. Set log_completions=True and "
+                "check that the prompt asks for the format that the grader reads; if it does, use easier problems.",
+            )
+        recent = self._latest(EVIDENCE)
+        if recent.count(GroupKind.ALL_WRONG) >= len(recent) / 4 and recent.unfinished_not_wrong:
+            self._fire(
+                "cut_off",
+                f"{recent.cut_off_wrong_share:.0%} of the all-wrong groups were cut off at the length limit, so they "
+                "may be unfinished rather than wrong. Raise max_completion_length, or set "
+                "mask_truncated_completions=True to leave such responses out.",
+            )
+        if self.shaping and self._tied == 0 and self._mixed:
+            self._fire(
+                "no_ties",
+                f"No group has tied in {self._groups} groups, so RL-ZVP is doing nothing that GRPO wouldn't. The "
+                "likely cause is a continuous reward. Set zvp_correctness_reward to a reward that says right or wrong.",
+            )
+
+    def _check_collapse(self, start: Rollouts, recent: Rollouts) -> None:
+        # Responses also shrink when a model learns to answer and stop, but then more of them are right.
+        if (
+            self.rewards_stopping
+            and recent.mean_length <= start.mean_length / 2
+            and recent.share(GroupKind.ALL_WRONG) > 0.5
+            and recent.accuracy <= start.accuracy + 0.05
+        ):
+            self._fire(
+                "collapse",
+                f"Responses have shrunk from {start.mean_length:.1f} to {recent.mean_length:.1f} tokens while most "
+                "groups are all wrong. The paper's formula doesn't penalise a wrong response that ends at once, so "
+                'the model may be learning to give up. Restart with zvp_entropy_peak="running".',
+            )
+
+    def _fire(self, name: str, message: str) -> None:
+        if name not in self.fired:
+            self.fired[name] = self._step
+            if self._speaks:
+                warnings.warn(message, ZVPWarning, stacklevel=2)

@@ -1,0 +1,42 @@
+"""Curves that update in a notebook while training runs."""
+
+import time
+from typing import Any
+
+from transformers import TrainerCallback, TrainerState
+
+
+class LiveCurves(TrainerCallback):
+    """Plots reward, the share of all-wrong groups and length. Give one instance to several trainers to overlay them.
+
+    Args:
+        seconds: The least time between two drawings.
+    """
+
+    def __init__(self, seconds: float = 2.0) -> None:
+        self._seconds, self._drawn_at = seconds, -float("inf")
+        self._runs: dict[str, list[dict[str, Any]]] = {}
+        self._display: Any = None
+
+    def on_train_begin(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
+        self._runs[args.run_name or args.output_dir] = state.log_history
+        self._display = None  # draw below the cell that is running now
+
+    def on_log(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
+        if time.monotonic() - self._drawn_at >= self._seconds:
+            self._draw(state)
+
+    def on_train_end(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
+        self._draw(state)
+
+    def _draw(self, state: TrainerState) -> None:
+        from IPython.display import Image, display
+
+        from trl_zvp.report.plots import LIVE, draw
+
+        if state.is_world_process_zero and (image := draw(self._runs, LIVE)):
+            if self._display is None:
+                self._display = display(Image(image), display_id=True)
+            else:
+                self._display.update(Image(image))
+            self._drawn_at = time.monotonic()

@@ -1,0 +1,140 @@
+"""The trainers' settings."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any, Self
+
+import torch
+from trl import GRPOConfig
+
+from trl_zvp.advantages import ENTROPY_PEAKS, SHAPINGS
+from trl_zvp.errors import InputError, require_choice, require_count, require_number
+from trl_zvp.skipping import P_RANGE
+
+ENTROPY_BACKENDS = ("auto", "liger", "trl")
+
+
+def setting(default: Any, help: str) -> Any:
+    """A dataclass field with the help text that the command line shows."""
+    return field(default=default, metadata={"help": help})
+
+
+@dataclass
+class MonitoredGRPOConfig(GRPOConfig):
+    """`GRPOConfig` with the settings that all of this package's trainers share."""
+
+    zvp_correctness_reward: str | None = setting(
+        None,
+        "Name of the reward function that says right or wrong. Unset: the only function, or the only known "
+        "correctness reward among several, or else the weighted total.",
+    )
+    zvp_reward_threshold: float = setting(0.0, "A correctness reward above it is right.")
+    entropy_backend: str = setting(
+        "auto", "'liger', 'trl', or 'auto' for the faster one that is correct for this model and device."
+    )
+    max_rollouts: int | None = setting(
+        None,
+        "Stop after this many sampled responses, with the learning-rate schedule spread over them. Overrides "
+        "num_train_epochs.",
+    )
+
+    def __post_init__(self) -> None:
+        self.validate()
+        if self.bf16 is None and not self.use_cpu and not torch.accelerator.is_available():
+            self.bf16: bool | None = False  # GRPOConfig's default would raise here
+        super().__post_init__()
+        self.apply_rollout_budget()
+
+    @classmethod
+    def adopt(cls, args: GRPOConfig) -> Self:
+        """View any `GRPOConfig` as this class. Settings that it lacks have their defaults."""
+        if isinstance(args, cls):
+            return args
+        # TRL's __post_init__ can't run twice. Sharing the state also keeps later changes to `args` in effect.
+        adopted = object.__new__(cls)
+        adopted.__dict__ = args.__dict__
+        return adopted
+
+    def validate(self) -> None:
+        """Raise `InputError` for a setting outside its valid values."""
+        require_number("zvp_reward_threshold", self.zvp_reward_threshold)
+        require_choice("entropy_backend", self.entropy_backend, ENTROPY_BACKENDS)
+        if self.max_rollouts is not None:
+            require_count("max_rollouts", self.max_rollouts)
+
+    def apply_rollout_budget(self) -> None:
+        """Lower `max_steps` to the number of updates that `max_rollouts` pays for when no group is dropped."""
+        if self.max_rollouts is None:
+            return
+        batches = self.max_rollouts // self.generation_batch_size
+        steps = batches * self.steps_per_generation * self.num_iterations // self.gradient_accumulation_steps
+        if steps == 0:
+            raise InputError(
+                f"max_rollouts={self.max_rollouts} doesn't pay for one update: a rollout batch has "
+                f"{self.generation_batch_size} responses."
+            )
+        self.max_steps: int = min(steps, self.max_steps) if self.max_steps > 0 else steps
+
+    @classmethod
+    def own_settings(cls, args: Self) -> dict[str, Any]:
+        """The values in `args` of the settings that this class adds to `GRPOConfig`."""
+        return {f.name: getattr(args, f.name) for f in fields(cls) if f.name not in GRPOConfig.__dataclass_fields__}
+
+
+@dataclass
+class ZVPConfig(MonitoredGRPOConfig):
+    """Settings of `ZVPTrainer`: all of `GRPOConfig`, and the shaping. The defaults are the paper's formula."""
+
+    zvp_alpha: float = setting(0.1, "Scale of the shaped term. 0 is GRPO.")
+    zvp_positive_weight: float = setting(1.0, "Multiplies alpha in all-right groups. 0 turns that side off.")
+    zvp_negative_weight: float = setting(1.0, "Multiplies alpha in all-wrong groups. 0 turns that side off.")
+    zvp_shaping: str = setting(
+        "asymmetric", "'asymmetric': +H and -(max H - H). 'symmetric': +H and -H. 'constant': +1 and -1."
+    )
+    zvp_entropy_peak: str = setting(
+        "response",
+        "The maximum in the all-wrong formula: over the whole 'response' (the paper), or the 'running' one up to "
+        "each token, which doesn't reward stopping early.",
+    )
+
+    def validate(self) -> None:
+        super().validate()
+        for name in ("zvp_alpha", "zvp_positive_weight", "zvp_negative_weight"):
+            require_number(name, getattr(self, name), low=0)
+        require_choice("zvp_shaping", self.zvp_shaping, SHAPINGS)
+        require_choice("zvp_entropy_peak", self.zvp_entropy_peak, ENTROPY_PEAKS)
+
+
+@dataclass
+class DynamicSamplingConfig(MonitoredGRPOConfig):
+    """Settings of `DynamicSamplingTrainer`."""
+
+    max_sampling_rounds: int = setting(
+        100, "Rounds of rollouts allowed for one batch. Past it, training saves a checkpoint and stops with an error."
+    )
+
+    def validate(self) -> None:
+        super().validate()
+        require_count("max_sampling_rounds", self.max_sampling_rounds)
+
+
+@dataclass
+class GRESOConfig(DynamicSamplingConfig):
+    """Settings of `GRESOTrainer`."""
+
+    greso_p_easy: float = setting(0.5, "First chance of rolling out a prompt again after one all-right group.")
+    greso_p_hard: float = setting(0.5, "First chance of rolling out a prompt again after one all-wrong group.")
+    greso_p_step: float = setting(0.01, "How far both chances move with each batch after the first epoch.")
+    greso_target_easy: float = setting(1 / 12, "Share of all-right groups that the adaptation aims at.")
+    greso_target_hard: float = setting(1 / 6, "Share of all-wrong groups that the adaptation aims at.")
+    greso_min_round_size: int | None = setting(
+        None, "Fewest prompts in a round. Unset: 64, or the prompts in a rollout batch if that is fewer."
+    )
+
+    def validate(self) -> None:
+        super().validate()
+        for name in ("greso_p_easy", "greso_p_hard"):
+            require_number(name, getattr(self, name), *P_RANGE)
+        for name in ("greso_p_step", "greso_target_easy", "greso_target_hard"):
+            require_number(name, getattr(self, name), 0, 1)
+        if self.greso_min_round_size is not None:
+            require_count("greso_min_round_size", self.greso_min_round_size)

@@ -1,0 +1,1 @@
+"""Grade mathematical answers. Nothing here imports torch, so a worker starts quickly."""

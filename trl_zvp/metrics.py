@@ -1,0 +1,53 @@
+"""Acc@k, Pass@k and their intervals over problems."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean, variance
+from typing import NamedTuple
+
+from scipy import stats
+
+
+class Estimate(NamedTuple):
+    """A mean with its 95% interval."""
+
+    mean: float
+    low: float
+    high: float
+
+
+def pass_at_k(samples: int, right: int, k: int) -> float:
+    """The chance that k of a problem's samples, drawn without replacement, hold a right one. It is unbiased."""
+    return 1 - math.comb(samples - right, k) / math.comb(samples, k)
+
+
+def problem_scores(right_counts: Sequence[int], samples: int) -> dict[str, list[float]]:
+    """Each problem's `acc@K` and `pass@K` for K = `samples`, and its `pass@k` for each smaller power of two."""
+    ks = [samples, *(2**power for power in range((samples - 1).bit_length()))]
+    scores = {f"acc@{samples}": [right / samples for right in right_counts]}
+    return scores | {f"pass@{k}": [pass_at_k(samples, right, k) for right in right_counts] for k in ks}
+
+
+def estimate_share(strata: Sequence[Sequence[float]]) -> Estimate:
+    """The mean of the strata's mean scores in [0, 1], with Wilson's interval at the effective sample size.
+
+    Unlike a normal interval, this one has width when a model solves nothing, as small models do on AIME.
+    """
+    mean, error = _mean_and_error(strata)
+    size = mean * (1 - mean) / error**2 if 0 < error < math.inf else len(strata) ** 2 / sum(1 / len(s) for s in strata)
+    z = stats.norm.ppf(0.975)
+    centre = (size * mean + z**2 / 2) / (size + z**2)
+    half = z * math.sqrt(size * mean * (1 - mean) + z**2 / 4) / (size + z**2)
+    return Estimate(mean, min(max(float(centre - half), 0.0), mean), max(min(float(centre + half), 1.0), mean))
+
+
+def estimate_difference(strata: Sequence[Sequence[float]]) -> Estimate:
+    """The mean of the strata's mean paired differences in [-1, 1], with Student's interval."""
+    mean, error = _mean_and_error(strata)
+    half = float(stats.t.ppf(0.975, max(sum(len(s) - 1 for s in strata), 1))) * error
+    return Estimate(mean, max(mean - half, -1.0), min(mean + half, 1.0))
+
+
+def _mean_and_error(strata: Sequence[Sequence[float]]) -> tuple[float, float]:
+    variances = [variance(s) / len(s) if len(s) > 1 else math.inf for s in strata]
+    return fmean(map(fmean, strata)), math.sqrt(sum(variances)) / len(strata)
