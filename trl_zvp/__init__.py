@@ -8,6 +8,7 @@ __version__ = "0.1.0"
 # Loaded on first use, so that `--help` is quick and a grading worker never loads torch.
 _EXPORTS = {
     "advantages": ["zvp_advantages"],
+    "arithmetic": ["arithmetic_problems", "last_number_reward"],
     "config": ["DynamicSamplingConfig", "GRESOConfig", "MonitoredGRPOConfig", "ZVPConfig"],
     "callbacks.live": ["LiveCurves"],
     "data": ["load_problems"],
@@ -28,6 +29,8 @@ __all__ = sorted(_MODULE_OF)
 
 if TYPE_CHECKING:
     from trl_zvp.advantages import zvp_advantages as zvp_advantages
+    from trl_zvp.arithmetic import arithmetic_problems as arithmetic_problems
+    from trl_zvp.arithmetic import last_number_reward as last_number_reward
     from trl_zvp.callbacks.live import LiveCurves as LiveCurves
     from trl_zvp.config import DynamicSamplingConfig as DynamicSamplingConfig
     from trl_zvp.config import GRESOConfig as GRESOConfig

@@ -69,7 +69,9 @@ def build_parser() -> argparse.ArgumentParser:
     switch: dict[str, Any] = {"type": _boolean, "nargs": "?", "const": True, "metavar": "true|false"}
 
     def command(name: str, function: Any, summary: str, **options: Any) -> Any:
-        sub = commands.add_parser(name, help=summary, description=summary, argument_default=argparse.SUPPRESS, **options)
+        sub = commands.add_parser(
+            name, help=summary, description=summary, argument_default=argparse.SUPPRESS, **options
+        )
         sub.set_defaults(function=function)
         return sub.add_argument
 

@@ -60,7 +60,9 @@ def run_demo(
     print(f"Sampling 8 answers to each of {held_out} held-out problems...", flush=True)
     start = trainer.evaluate()
     before = start["eval_acc@8"]
-    print(f"Held-out accuracy before: {before:.1%} ({1 - start['eval_groups/frac_mixed']:.0%} of groups tie)", flush=True)
+    print(
+        f"Held-out accuracy before: {before:.1%} ({1 - start['eval_groups/frac_mixed']:.0%} of groups tie)", flush=True
+    )
     trainer.train()
     print("Sampling the held-out problems again...", flush=True)
     after = trainer.evaluate()["eval_acc@8"]

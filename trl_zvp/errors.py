@@ -25,7 +25,12 @@ def require_choice(name: str, value: object, choices: Collection[str]) -> None:
 
 def require_number(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> None:
     """Raise unless `value` is a finite number in `[low, high]`."""
-    if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value) or not low <= float(value) <= high:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, Real)
+        or not math.isfinite(value)
+        or not low <= float(value) <= high
+    ):
         limits = [f" {sign} {limit:g}" for sign, limit in ((">=", low), ("<=", high)) if math.isfinite(limit)]
         raise InputError(f"{name}={value!r} is not valid. It must be a finite number{' and'.join(limits)}.")
 

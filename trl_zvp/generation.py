@@ -31,7 +31,9 @@ def stop_ids(tokenizer: Any, chat: bool) -> list[int]:
     if chat:
         turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "\N{SECTION SIGN}"}]
         ending = tokenizer.apply_chat_template(turns, tokenize=False).rpartition("\N{SECTION SIGN}")[2]
-        ids += [t for t in tokenizer.encode(ending, add_special_tokens=False)[:1] if t in tokenizer.added_tokens_decoder]
+        ids += [
+            t for t in tokenizer.encode(ending, add_special_tokens=False)[:1] if t in tokenizer.added_tokens_decoder
+        ]
     return [token for token in ids if token is not None]
 
 
@@ -61,7 +63,9 @@ class TransformersSampler:
             width = max(map(len, batch))
             ids = torch.tensor([[self._config.pad_token_id] * (width - len(p)) + p for p in batch])
             mask = torch.tensor([[0] * (width - len(p)) + [1] * len(p) for p in batch])
-            output = self._model.generate(input_ids=ids.to(self._model.device), attention_mask=mask.to(self._model.device))
+            output = self._model.generate(
+                input_ids=ids.to(self._model.device), attention_mask=mask.to(self._model.device)
+            )
             for tokens in output[:, width:].tolist():
                 end = next((i + 1 for i, token in enumerate(tokens) if token in self._stops), None)
                 responses.append((tokens[:end], end is None))

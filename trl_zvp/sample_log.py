@@ -29,7 +29,10 @@ class SampleLog:
             if settings["weights"] and settings["weights"] == stored["settings"]["weights"]:
                 del stored["settings"]["model"]  # the same weights may have moved
             other = [name for name, data in benchmarks.items() if stored["benchmarks"].get(name, data) != data]
-            changes = [describe_changes(stored["settings"], settings), *(f"{name} has other problems" for name in other)]
+            changes = [
+                describe_changes(stored["settings"], settings),
+                *(f"{name} has other problems" for name in other),
+            ]
             if any(changes):
                 raise InputError(
                     f"{folder} holds samples made under other settings: {'; '.join(filter(None, changes))}. Use "

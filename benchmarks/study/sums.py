@@ -3,7 +3,7 @@
 import itertools
 import random
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -31,13 +31,29 @@ def problems(split: str, seed: int = 0) -> Iterator[dict[str, str]]:
             yield {"prompt": prompt, "solution": ",".join(f"{total:02}" for total in itertools.accumulate(digits))}
 
 
-def dataset(split: str, size: int, seed: int = 0) -> Dataset:
-    return Dataset.from_list(list(itertools.islice(problems(split, seed), size)))
+def dataset(split: str, size: int, seed: int = 0, flipped: float = 0.0) -> Dataset:
+    """`flipped` is the share of verdicts that `grader` gets wrong on these problems."""
+    return Dataset.from_list([row | {"flipped": flipped} for row in itertools.islice(problems(split, seed), size)])
 
 
-def all_sums_right(completions: list[str], solution: list[str], **_: Any) -> list[float]:
-    """1 where every partial sum is right. The total alone could be guessed once in twenty tries."""
-    return [float(text == wanted) for text, wanted in zip(completions, solution, strict=True)]
+def grader(seed: int) -> Callable[..., list[float]]:
+    """Gives 1 where every partial sum is right. The total alone could be guessed once in twenty tries."""
+    rng = random.Random(seed)
+
+    def all_sums_right(completions: list[str], solution: list[str], flipped: list[float], **_: Any) -> list[float]:
+        rows = zip(completions, solution, flipped, strict=True)
+        return [float((text == wanted) != (rng.random() < share)) for text, wanted, share in rows]
+
+    return all_sums_right
+
+
+@torch.no_grad()
+def chances(model: Qwen3ForCausalLM, data: Dataset) -> torch.Tensor:
+    """Each problem's exact chance that a sample is right, since only one response is."""
+    texts = [prompt + solution + "<eos>" for prompt, solution in zip(data["prompt"], data["solution"], strict=True)]
+    ids = tokenizer()(texts, return_tensors="pt")["input_ids"]
+    log_probs = model(ids).logits[:, WIDTH - 1 : -1].log_softmax(dim=-1)
+    return log_probs.gather(-1, ids[:, WIDTH:, None]).sum(dim=(1, 2)).exp()
 
 
 def supervised_models(seed: int = 0) -> Iterator[Qwen3ForCausalLM]:

@@ -34,6 +34,7 @@ SAME = pairs(r"""
     5 ~ x = 5
     x=5 ~ 5
     y=2x+3 ~ 2x-y+3=0
+    x+y=3 ~ x+y-3=0
     x^2+y^2=4 ~ 2x^2+2y^2-8=0
     5x - 7y + 11z + 4 = 0 ~ -5x+7y-11z-4=0
     58 ~ \textbf{58}
@@ -257,7 +258,18 @@ def test_forms_of_gold(gold):
 
 @pytest.mark.parametrize(
     "gold",
-    [None, float("nan"), " ", "$$", "\\text{}", [], "\\frac{1}{", "\\frac{}{}", "?", "We add the two numbers and so we find that it is 8."],
+    [
+        None,
+        float("nan"),
+        " ",
+        "$$",
+        "\\text{}",
+        [],
+        "\\frac{1}{",
+        "\\frac{}{}",
+        "?",
+        "We add the two numbers and so we find that it is 8.",
+    ],
 )
 def test_unreadable_gold(gold):
     assert score(gold, "\\boxed{8}") is None

@@ -141,7 +141,9 @@ def test_a_second_trainer_uses_its_own_settings(tmp_path):
 
 
 def test_an_adapter_reloads(tmp_path):
-    trainer = make_trainer(tmp_path, Script([WRONG] * 4), extra={"peft_config": LoraConfig(target_modules="all-linear")})
+    trainer = make_trainer(
+        tmp_path, Script([WRONG] * 4), extra={"peft_config": LoraConfig(target_modules="all-linear")}
+    )
     trainer.train()
     trainer.save_model()
     ids = torch.tensor([[5, 6, 7]])

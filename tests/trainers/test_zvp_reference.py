@@ -55,7 +55,9 @@ def test_one_step(tmp_path, backend, case):
 def test_off_policy_updates_take_the_entropy_anew(tmp_path, backend):
     script, changes = Script(), {"num_iterations": 3, "max_steps": 3, "epsilon_high": 0.28, "zvp_alpha": 0.5}
     trainer = make_trainer(tmp_path, script, entropy_backend=backend, **changes)
-    assert relative_error(weight_change(trainer), reference_change(tiny_model(), script.groups.values(), changes)) < 1e-3
+    assert (
+        relative_error(weight_change(trainer), reference_change(tiny_model(), script.groups.values(), changes)) < 1e-3
+    )
     assert step_logs(trainer)[-1]["clip_ratio/region_mean"] > 0
 
 
@@ -112,7 +114,9 @@ def test_fully_masked_responses(tmp_path, backend, micro_batch):
 def test_kl_to_a_reference_model(tmp_path, backend, model_dir):
     script, changes = Script(), {"beta": 0.5, "num_iterations": 2, "max_steps": 2, "temperature": 0.8}
     trainer = make_trainer(tmp_path, script, model=model_dir, entropy_backend=backend, **changes)
-    assert relative_error(weight_change(trainer), reference_change(tiny_model(), script.groups.values(), changes)) < 1e-3
+    assert (
+        relative_error(weight_change(trainer), reference_change(tiny_model(), script.groups.values(), changes)) < 1e-3
+    )
     assert step_logs(trainer)[-1]["kl"] > 0
 
 
@@ -120,7 +124,10 @@ def test_lora(tmp_path, backend):
     script = Script(lengths=(8, 30))  # more tokens than one chunk of a frozen head
     model = get_peft_model(tiny_model(), LoraConfig(target_modules="all-linear", init_lora_weights=False))
     expected = reference_change(model, script.groups.values(), {})
-    assert relative_error(weight_change(make_trainer(tmp_path, script, model=model, entropy_backend=backend)), expected) < 1e-3
+    assert (
+        relative_error(weight_change(make_trainer(tmp_path, script, model=model, entropy_backend=backend)), expected)
+        < 1e-3
+    )
 
 
 @pytest.mark.parametrize("mode", ["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"])

@@ -30,7 +30,9 @@ def find_column(names: Sequence[str], wanted: str | None, known: Sequence[str]) 
     return []
 
 
-def read_column(data: Dataset, source: str, role: str, wanted: str | None, known: Sequence[str]) -> tuple[str, list[Any]]:
+def read_column(
+    data: Dataset, source: str, role: str, wanted: str | None, known: Sequence[str]
+) -> tuple[str, list[Any]]:
     """The name and values of the column that holds the `role`, "problem" or "answer"."""
     found = find_column(data.column_names, wanted, known)
     if len(found) == 1 and found[0] in data.column_names:

@@ -103,7 +103,9 @@ def read_problems(
         data, name = source, "The data set"
     else:
         name = os.fspath(source)
-        data = open_source(name, split, config_name, lambda row: bool(find_column(row, problem_column, PROBLEM_COLUMNS)))
+        data = open_source(
+            name, split, config_name, lambda row: bool(find_column(row, problem_column, PROBLEM_COLUMNS))
+        )
     if deduplicate is None:
         deduplicate = (hub_source(name) or [name])[0] == ORIGINAL_DAPO
 

@@ -97,6 +97,9 @@ def _numbers(value: Any) -> list[Any] | None:
 
 def _numerically_apart(gold: Any, answer: Any) -> bool:
     """Whether values that math-verify accepted agree only because they, or their difference, are tiny."""
+    sides = [value.lhs for value in (gold, answer) if isinstance(value, sympy.Eq)]
+    if len(set(sides)) == 2 and not all(side.is_Symbol for side in sides):
+        return False  # one equation is the other rearranged, so their right sides may differ
     ours, theirs = _numbers(gold), _numbers(answer)
     if ours is None or theirs is None or len(ours) != len(theirs):
         return False
@@ -117,7 +120,9 @@ def _same_decimal(gold: Any, answer: Any) -> bool:
     """Decimals that math-verify tells apart by binary noise alone, such as 6.1 x 10^23 and 0.61 x 10^24."""
     if not all(isinstance(v, sympy.Expr) and v.is_number for v in (gold, answer)):
         return False
-    return (gold.has(sympy.Float) or answer.has(sympy.Float)) and _close(gold.doit().evalf(), answer.doit().evalf(), 1e-14)
+    return (gold.has(sympy.Float) or answer.has(sympy.Float)) and _close(
+        gold.doit().evalf(), answer.doit().evalf(), 1e-14
+    )
 
 
 def _close(a: Any, b: Any, tolerance: float) -> bool:

@@ -56,12 +56,18 @@ _REWRITES = [
 _WRAPPED = re.compile(rf"{_FONT}\{{((?:[^{{}}]|\{{[^{{}}]*\}})*)\}}")
 _POWER = r"(?:\s*\^\s*(?:-?\d|\{\s*-?\d\s*\}))?"
 # A unit is set as text, or is a word or a known abbreviation. A single letter is a variable.
-_TEXT_UNIT = re.compile(rf"(?<=[\w)}}%])(?:\s*(?:/|\\cdot)?\s*{_FONT}\{{[^{{}}\d]*(?:\^\{{?-?\d\}}?)?\s*\}}{_POWER})+\s*(?=,|$)")
+_TEXT_UNIT = re.compile(
+    rf"(?<=[\w)}}%])(?:\s*(?:/|\\cdot)?\s*{_FONT}\{{[^{{}}\d]*(?:\^\{{?-?\d\}}?)?\s*\}}{_POWER})+\s*(?=,|$)"
+)
 _ABBREVIATION = r"[cdkm]m|[km]g|m[lL]|ft|in|yd|mi|lbs?|oz|hrs?|min|sec|mph|kph|sq|cu|km/h|m/s|deg|rad|eV|Hz"
 _NOT_A_UNIT = r"(?!(?:a?(?:rc)?(?:sin|cos|tan|cot|csc)h?|sqrt|log|exp|abc|xyz|bcd)\b)"
-_WORD_UNIT = re.compile(rf"(?<=[\d}}])(?:\s*(?:{_ABBREVIATION})\b\.?{_POWER}|\s+{_NOT_A_UNIT}[A-Za-z]{{3,}}\b)+\s*(?=,|$)")
+_WORD_UNIT = re.compile(
+    rf"(?<=[\d}}])(?:\s*(?:{_ABBREVIATION})\b\.?{_POWER}|\s+{_NOT_A_UNIT}[A-Za-z]{{3,}}\b)+\s*(?=,|$)"
+)
 # Words that change the value or take it back, so that they must not be dropped as a unit.
-_MEANINGFUL = re.compile(r"\b(?:hundred|thousand|[mb]illion|trillion|dozen|squared|cubed|factorial|not|maybe|wrong|pi)\b")
+_MEANINGFUL = re.compile(
+    r"\b(?:hundred|thousand|[mb]illion|trillion|dozen|squared|cubed|factorial|not|maybe|wrong|pi)\b"
+)
 _GROUPED = re.compile(r"-?[1-9]\d{0,2}(?:[, ]\d{3})+(?:\.\d+)?(?:\\%)?")
 _WORDS = re.compile(r"[^\W\d_]+(?:[-' ]+[^\W\d_]+)*")
 _STATEMENT = re.compile(

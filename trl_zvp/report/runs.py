@@ -60,5 +60,7 @@ def _read_run(folder: Path, name: str) -> Run:
     if (folder / RUN_FILE).exists():
         run.record = read_record(folder / RUN_FILE)
     if not (run.logs or run.evaluations):
-        raise InputError(f"{folder} has no readable trainer_state.json with logs, and no results.json of `trl-zvp eval`.")
+        raise InputError(
+            f"{folder} has no readable trainer_state.json with logs, and no results.json of `trl-zvp eval`."
+        )
     return run

@@ -94,7 +94,7 @@ class MonitoredGRPOTrainer(PublishingTrainer, ResumableTrainer):
         return rewards
 
     def _judge(self, rewards: torch.Tensor, completion_ids: list[list[int]]) -> Rollouts:
-        """Group the gathered `(N, functions)` rewards. A group may lie across processes, so lengths are gathered too."""
+        """Group the gathered `(N, functions)` rewards. A group may span processes, so lengths are gathered too."""
         endings = {*self.eos_token_ids, self._tokenizer.pad_token_id}
         generated = map(len, completion_ids) if self._tool_masks is None else map(sum, self._tool_masks)
         local = [(length, ids[-1] not in endings) for length, ids in zip(generated, completion_ids, strict=True)]
