@@ -1,8 +1,15 @@
 import os
-
-os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", TRL_EXPERIMENTAL_SILENCE="1", OMP_NUM_THREADS="1", MKL_NUM_THREADS="1")
-
+import tempfile
 from pathlib import Path
+
+from tests.hub_server import StandInHub
+
+# The Hub client reads these as it is imported. No test reaches the real Hub, or sees the developer's token.
+_HUB, _HOME = StandInHub(), tempfile.TemporaryDirectory()
+os.environ.update(HF_ENDPOINT=_HUB.url, HF_HOME=_HOME.name, HF_HUB_DISABLE_XET="1", HF_HUB_DISABLE_TELEMETRY="1")
+os.environ.update(TRL_EXPERIMENTAL_SILENCE="1", OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", NO_PROXY="127.0.0.1")
+for _name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_TOKEN_PATH", "HF_HUB_OFFLINE"):
+    os.environ.pop(_name, None)
 
 import pytest
 import torch
@@ -29,6 +36,12 @@ def model_dir(tmp_path_factory):
     tiny_model().save_pretrained(folder)
     TOKENIZER.save_pretrained(folder)
     return str(folder)
+
+
+@pytest.fixture
+def hub():
+    _HUB.reset()
+    return _HUB
 
 
 @pytest.fixture

@@ -2,7 +2,9 @@
 
 import random
 from dataclasses import dataclass
+from pathlib import Path
 
+import numpy as np
 import torch
 from datasets import Dataset
 from transformers import AutoConfig, AutoModelForCausalLM, PrinterCallback
@@ -10,6 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PrinterCallback
 from benchmarks.characters import character_tokenizer
 from trl_zvp import ZVPConfig, ZVPTrainer
 
+ROOT = Path(__file__).parents[1]
 TOKENIZER = character_tokenizer()
 EOS = TOKENIZER.eos_token_id
 G = 4
@@ -107,6 +110,12 @@ def settings(folder, **changes):
     } | changes
 
 
+def flags(folder, model, data, **changes):
+    """`settings` for the command line."""
+    values = settings(folder, model_name_or_path=model, dataset_name=data, **changes)
+    return [str(part) for name, value in values.items() for part in (f"--{name}", *np.atleast_1d(value))]
+
+
 def make_trainer(folder, script=None, trainer_class=ZVPTrainer, config_class=None, model=None, extra=None, **changes):
     """A trainer on a script. Without one, the model samples and `parity` grades."""
     config_class = config_class or getattr(trainer_class, "config_class", ZVPConfig)
@@ -131,6 +140,10 @@ def prompts_dataset(size=8):
 def parity(completion_ids, row, **_):
     """Ties on half of the prompts, and depends on the sampled tokens on the others."""
     return [float([0, 1, ids[0] % 2, ids[0] % 2][r % 4]) for ids, r in zip(completion_ids, row, strict=True)]
+
+
+def even_first_token(completion_ids, **_):
+    return [float(ids[0] % 2 == 0) for ids in completion_ids]
 
 
 def weights(model):

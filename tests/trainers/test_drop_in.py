@@ -37,7 +37,6 @@ def change_and_passes(trainer):
     return weight_change(trainer), len(passes)
 
 
-@pytest.mark.filterwarnings("ignore::trl_zvp.ZVPWarning")
 @pytest.mark.parametrize("loss_type", LOSS_TYPES)
 @pytest.mark.parametrize("situation", ["no tie", "alpha 0"])
 def test_without_shaping_it_is_grpo(tmp_path, loss_type, situation):

@@ -129,9 +129,9 @@ def _find_header(path: Path, lines: list[str], is_header: Callable[[list[str]], 
     filled = [row for row in rows if any(row[2])]
     if not filled:
         raise InputError(f"{path} is empty.")
-    # Without a known header, the first wide row lets the caller say which columns there are.
-    wide = [row for row in filled if len(row[2]) > 1] or filled
-    return next((row for row in wide if is_header(row[2])), wide[0])
+    # A title fills one cell, whatever it says. Without a known header, the caller can say which columns there are.
+    candidates = [row for row in filled if is_header(row[2])] or filled
+    return next((row for row in candidates if sum(map(bool, row[2])) > 1), candidates[0])
 
 
 def _check_rows(path: Path, lines: list[str], skipped: int, separator: str, names: list[str]) -> None:

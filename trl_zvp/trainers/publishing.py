@@ -42,9 +42,9 @@ class PublishingTrainer(GRPOTrainer):
             self.create_model_card(model_name=Path(self.args.hub_model_id or self.args.output_dir).name)
 
     def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
-        if self.hub_model_id is None:
+        if not self.args.push_to_hub:
             # The Trainer creates the repository before it saves, so a failure there would lose the model.
-            self.save_model(_internal_call=True)
+            self.save_model()
             hub.require_token(kwargs.get("token") or self.args.hub_token or next(iter(args[2:]), None))
         return super().push_to_hub(*args, **kwargs)
 

@@ -1,0 +1,108 @@
+"""`math_reward` beside TRL's `accuracy_reward` on public gold answers: echoes, false accepts and speed."""
+
+import argparse
+import json
+import logging
+import re
+import time
+from collections.abc import Callable, Iterator
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+from trl.rewards import accuracy_reward
+
+from benchmarks.measure import print_row, spread
+from trl_zvp import load_problems, math_reward
+
+FILES = ("minerva", "amc23", "math500", "aime24", "aime25", "olympiadbench", "gsm8k_test", "dapo_math_200")
+Case = tuple[str, str]  # a gold answer and a response
+
+
+def boxed(answer: str) -> str:
+    return f"So the answer is $\\boxed{{{answer.replace('$', '')}}}$."
+
+
+def echoes(path: Path) -> list[Case]:
+    golds = load_problems(path)["solution"][:]
+    if path.stem == "minerva":
+        return list(zip(golds, (json.loads(line)["solution"] for line in path.read_bytes().splitlines()), strict=True))
+    return [(gold, f"Answer: {gold}" if path.stem.startswith("dapo") else boxed(gold)) for gold in golds]
+
+
+def near_misses(gold: str) -> Iterator[tuple[str, str]]:
+    """Wrong answers by kind, made by editing the text, with no help from a grader."""
+    text = re.sub(r"\\left|\\right|\$", "", gold).strip()
+    if re.fullmatch(r"-?\d+(\.\d+)?", text):
+        yield "off by one", str(Decimal(text) + 1)
+        yield "hedge", f"{Decimal(text) + 1}}}$ or $\\boxed{{{text}"
+    if re.fullmatch(r"-?([\d.]+(e-?\d+)?|\\d?frac\{\d+\}\{\d+\}|\d*\\sqrt\{\d+\})", text) and re.search("[1-9]", text):
+        yield "sign", text[1:] if text[0] == "-" else f"-{text}"
+    if (pair := re.fullmatch(r"\(([^(),]+),([^(),]+)\)", text.replace(" ", ""))) and pair[1] != pair[2]:
+        yield "swapped pair", f"({pair[2]}, {pair[1]})"
+
+
+def scores(grader: Callable[..., Any], cases: list[Case]) -> list[float | None]:
+    """One call for each case, so that no grader gains from answers that recur in a batch."""
+    return [grader([[{"role": "assistant", "content": response}]], [gold])[0] for gold, response in cases]
+
+
+def _rows(title: str, sets: dict[str, list[Case]], is_fault: Callable[[float | None], bool]) -> None:
+    print()
+    print_row(title, "cases", "math_reward", "TRL", header=True)
+    faults = []
+    for name, cases in sets.items():
+        ours, theirs = (list(map(is_fault, scores(grader, cases))) for grader in (math_reward, accuracy_reward))
+        print_row(name, len(cases), sum(ours), sum(theirs))
+        faults += [(name, *case) for case, fault in zip(cases, ours, strict=True) if fault]
+    for name, gold, response in faults:
+        print(f"- {name}: gold {gold[:80]!r}, response {response[-80:]!r}")
+
+
+def accuracy(folder: Path) -> None:
+    right = {name: echoes(folder / f"{name}.jsonl") for name in FILES}
+    _rows("echoes not accepted", right, lambda score: score != 1)
+    wrong: dict[str, list[Case]] = {"neighbour": []}
+    for cases in right.values():
+        golds = [gold for gold, _ in cases]
+        wrong["neighbour"] += [(a, boxed(b)) for a, b in zip(golds, golds[1:], strict=False) if a != b]
+        for gold in golds:
+            for kind, answer in near_misses(gold):
+                wrong.setdefault(kind, []).append((gold, boxed(answer)))
+    _rows("wrong answers accepted", wrong, lambda score: score == 1)
+
+
+def speed(folder: Path, repeats: int = 3) -> None:
+    """Each repeat takes other problems of MATH, so that neither grader's cache has seen them."""
+    golds = load_problems(folder / "math_train_1500.jsonl")["solution"][:]
+    responses = {
+        "right, as the gold is written": lambda gold, _: boxed(gold),
+        "right, in another form": lambda gold, _: boxed(f"1 \\cdot ({gold})"),
+        "wrong": lambda _, other: boxed(other),
+    }
+    print()
+    print_row("responses", "time of math_reward / TRL's", "TRL, ms an answer", header=True)
+    for offset, (name, respond) in enumerate(responses.items()):
+        ratios, milliseconds = [], []
+        for repeat in range(repeats):
+            own = golds[offset * repeats + repeat :: len(responses) * repeats]
+            cases = [(gold, respond(gold, other)) for gold, other in zip(own, own[1:], strict=False)]
+            seconds = []
+            for grader in (math_reward, accuracy_reward):
+                scores(grader, [("1", boxed("2"))])  # start-up is paid once a run
+                start = time.perf_counter()
+                scores(grader, cases)
+                seconds.append(time.perf_counter() - start)
+            ratios.append(seconds[0] / seconds[1])
+            milliseconds.append(1000 * seconds[1] / len(cases))
+        print_row(name, spread(ratios), spread(milliseconds))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.grading", description=__doc__)
+    parser.add_argument("data", type=Path, help=f"a folder with these as .jsonl: {', '.join(FILES)}, math_train_1500")
+    parser.add_argument("--parts", nargs="+", choices=["speed", "accuracy"], default=["speed", "accuracy"])
+    options = parser.parse_args()
+    logging.disable(logging.WARNING)
+    for part in options.parts:
+        {"speed": speed, "accuracy": accuracy}[part](options.data)  # type: ignore[operator]

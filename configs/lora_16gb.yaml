@@ -1,0 +1,27 @@
+# LoRA for one GPU of 16 GB. The memory is an estimate: see docs/performance.md.
+# On a card without bf16, such as a T4, add: --bf16 false --fp16 true --dtype float16
+model_name_or_path: Qwen/Qwen3-1.7B-Base
+dataset_name: math
+prompt_template: base
+output_dir: runs/lora-16gb
+
+use_peft: true
+lora_r: 16
+lora_alpha: 32
+lora_dropout: 0.0
+lora_target_modules: all-linear
+dtype: bfloat16
+bf16: true
+
+num_generations: 8
+per_device_train_batch_size: 4
+gradient_accumulation_steps: 8
+max_completion_length: 1024
+learning_rate: 2.0e-5
+warmup_steps: 10
+max_steps: 300
+epsilon_high: 0.28
+
+logging_steps: 1
+save_steps: 25
+save_total_limit: 2

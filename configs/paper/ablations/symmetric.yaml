@@ -1,0 +1,3 @@
+extends: ../qwen3_1.7b_math.yaml
+output_dir: runs/paper/symmetric
+zvp_shaping: symmetric

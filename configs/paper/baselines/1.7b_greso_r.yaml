@@ -1,0 +1,4 @@
+extends: ../qwen3_1.7b_math.yaml
+output_dir: runs/paper/1.7b_greso_r
+method: greso
+max_rollouts: 172032

@@ -1,0 +1,4 @@
+extends: ../qwen3_8b_dapo.yaml
+output_dir: runs/paper/8b_ds_r
+method: ds
+max_rollouts: 540672

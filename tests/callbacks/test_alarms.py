@@ -1,0 +1,48 @@
+"""Each alarm on a run that has its fault, and on runs that don't."""
+
+import warnings
+
+import pytest
+
+from tests.support import ALL_KINDS, EOS, MIXED, RIGHT, WRONG, Script, make_trainer
+from trl_zvp import ZVPWarning
+
+CUT_OFF = {(group, slot) for group in (1, 3) for slot in range(4)}
+CONTINUOUS = [[0.1, 0.4, 0.2, 0.9]] * 4
+
+
+def shrinking(first, later):
+    """Eight groups of long responses, then twenty-four of responses that end at once."""
+    script = Script(first * 2 + later * 6, lengths=(6, 9))
+    for group in list(script.groups.values())[8:]:
+        for response in group:
+            response.tokens = [EOS]
+    return script
+
+
+# name: the script, the settings, and each alarm that must fire with a word of its remedy
+RUNS = {
+    "healthy": (Script(), {}, {}),
+    "only zeros": (Script([WRONG] * 4), {}, {"no_reward": "log_completions"}),
+    "only None": (Script([[None] * 4] * 4), {}, {"no_reward": "log_completions"}),
+    "hard but solvable": (Script([WRONG] * 7 + [[0, 0, 0, 1]]), {}, {}),
+    "cut off": (Script(cut_off=CUT_OFF), {}, {"cut_off": "max_completion_length"}),
+    "a few cut off": (Script(cut_off={(1, 0), (3, 2)}), {}, {}),
+    "collapse": (shrinking([WRONG] * 3 + [MIXED], [WRONG] * 4), {}, {"collapse": 'zvp_entropy_peak="running"'}),
+    "shorter and better": (shrinking([WRONG] * 3 + [MIXED], ALL_KINDS[:3] + [RIGHT]), {}, {}),
+    "large alpha": (Script(), {"zvp_alpha": 5.0}, {"shaping_dominates": "zvp_alpha"}),
+    "no ties": (Script(CONTINUOUS), {}, {"no_ties": "zvp_correctness_reward"}),
+    "no ties, no shaping": (Script(CONTINUOUS), {"zvp_alpha": 0}, {}),
+}
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_alarms(tmp_path, run):
+    script, changes, expected = RUNS[run]
+    trainer = make_trainer(tmp_path, script, max_steps=9, learning_rate=1e-4, **changes)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        trainer.train()
+    messages = [str(warning.message) for warning in caught if warning.category is ZVPWarning]
+    assert list(trainer.alarms.fired) == list(expected)
+    assert all(remedy in message for remedy, message in zip(expected.values(), messages, strict=True))

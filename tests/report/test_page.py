@@ -1,0 +1,88 @@
+import json
+from html.parser import HTMLParser
+
+import pytest
+from trl import GRPOConfig, GRPOTrainer
+
+from tests.support import EOS, TOKENIZER, Script, make_trainer
+from trl_zvp import InputError, MonitoredGRPOTrainer, evaluate_model, token_html, write_report
+from trl_zvp.cli import main
+from trl_zvp.generation import TransformersSampler
+from trl_zvp.report.comparison import compare
+from trl_zvp.report.runs import read_runs
+
+MARKUP = '<script>alert("x")</script><img src=x>'
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text += data
+
+
+@pytest.fixture
+def evaluated(model_dir, problem_file, monkeypatch):
+    def evaluate(folder, solved, model=model_dir, **options):
+        """The first `solved` of the eight problems get right answers."""
+        answers = [(TOKENIZER.encode(f"\\boxed{{{min(row + 1, solved)}}}"), False) for row in range(8) for _ in "ab"]
+        monkeypatch.setattr(TransformersSampler, "sample", lambda *_: answers)
+        evaluate_model(model, problem_file, output_dir=folder, num_samples=2, **options)
+        return folder
+
+    return evaluate
+
+
+def test_a_page_of_two_runs(tmp_path, evaluated):
+    script, runs = Script(), [tmp_path / "<b>zvp $x_$", tmp_path / "grpo"]
+    for group in script.groups.values():
+        for response in group:
+            response.tokens = [*TOKENIZER.encode(MARKUP), EOS]
+    for trainer in make_trainer(runs[0], script), make_trainer(runs[1], script, MonitoredGRPOTrainer):
+        trainer.train()
+        trainer.save_model()
+    evaluated(runs[0] / "eval", 3, runs[0])
+    apart = evaluated(tmp_path / "apart", 2, runs[1])
+    assert main(["report", *map(str, [*runs, apart]), "--output_dir", str(tmp_path / "report")]) == 0
+
+    page = Page((tmp_path / "report" / "report.html").read_text())
+    assert all(text in page.text for text in (MARKUP, "<b>zvp $x_$", "+12.5", "within noise"))
+    assert "script" not in dict(page.tags)
+    sources = [attributes["src"] for _, attributes in page.tags if "src" in attributes]
+    assert [source[:22] for source in sources] == ["data:image/png;base64,"] * 4
+    assert len(list((tmp_path / "report").glob("*.png"))) == 4
+
+
+def test_verdicts(tmp_path, evaluated):
+    folders = [evaluated(tmp_path / str(solved), solved) for solved in (1, 2, 8)]
+    rows = compare(read_runs([*folders, evaluated(tmp_path / "hot", 8, temperature=2.0)]))[:4]
+    assert [row.verdict for row in rows] == ["baseline", "within noise", "better", "not comparable: other temperature"]
+    assert [row.difference and row.difference.mean for row in rows] == [None, 1 / 8, 7 / 8, None]
+
+
+def test_tokens_are_coloured_by_sign_and_size():
+    sample = {"kind": "mixed", "tokens": ["a", "\n", "<b>"], "entropy": [1, 1, 1], "advantages": [0.2, 0.0, -0.1]}
+    page = Page(token_html(sample))
+    colours = [attributes["style"].partition("rgba")[2] for tag, attributes in page.tags if tag == "span"]
+    assert colours == ["(30, 120, 220, 0.65)", "(235, 110, 20, 0.00)", "(235, 110, 20, 0.33)"]
+    assert "a\n<b>" in page.text
+
+
+def test_a_crashed_stock_grpo_run(tmp_path):
+    make_trainer(tmp_path, Script(), GRPOTrainer, GRPOConfig, save_strategy="steps", save_steps=1, max_steps=2).train()
+    (tmp_path / "checkpoint-2" / "trainer_state.json").write_text("{")
+    assert "Reward and accuracy against steps" in write_report(tmp_path, tmp_path / "report").read_text()
+
+
+def test_folders_that_cant_be_reported(tmp_path, evaluated):
+    with pytest.raises(InputError, match=r"no readable trainer_state\.json"):
+        write_report([tmp_path], tmp_path / "report")
+    (tmp_path / "results.json").write_text(json.dumps({"format_version": 2}))
+    with pytest.raises(InputError, match=r"format version 2.*Upgrade"):
+        write_report([tmp_path], tmp_path / "report")

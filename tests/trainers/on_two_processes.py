@@ -1,0 +1,54 @@
+"""Run by test_processes.py on each of two gloo processes. Writes what it measured as JSON."""
+
+import json
+import sys
+from pathlib import Path
+
+from tests.reference import reference_change
+from tests.support import (
+    MIXED,
+    RIGHT,
+    WRONG,
+    Script,
+    make_trainer,
+    relative_error,
+    step_logs,
+    tiny_model,
+    weight_change,
+    weights,
+)
+from trl_zvp import DynamicSamplingTrainer, GRESOTrainer, ZVPTrainer, math_reward
+
+HALVES = [1, 1, 0, 0]
+# name: the trainer, the groups, those of them that are trained on, and the responses on each process
+CASES = {
+    "cut group": (ZVPTrainer, [RIGHT, HALVES, WRONG], [0, 1, 2], 6),
+    "cut tie": (ZVPTrainer, [MIXED, WRONG, RIGHT], [0, 1, 2], 6),
+    "one rank without ties": (ZVPTrainer, [MIXED, MIXED, RIGHT, WRONG], [0, 1, 2, 3], 8),
+    "ds": (DynamicSamplingTrainer, [RIGHT, HALVES, WRONG, WRONG, RIGHT, MIXED, MIXED, HALVES, MIXED], [1, 5, 6], 6),
+    "greso": (GRESOTrainer, [WRONG, RIGHT, MIXED, HALVES, WRONG, WRONG, WRONG, MIXED, RIGHT], [2, 3, 7], 6),
+}
+
+
+def main(folder):
+    measured = {"grades": math_reward(["\\boxed{0.5}", "\\boxed{2}"], ["1/2"] * 2)}
+    for backend in ("liger", "trl"):
+        for name, (trainer_class, groups, kept, rows) in CASES.items():
+            script = Script(groups)
+            changes = {"per_device_train_batch_size": rows // 2, "gradient_accumulation_steps": 2}
+            trainer = make_trainer(folder / "run", script, trainer_class, entropy_backend=backend, **changes)
+            expected = reference_change(tiny_model(), [script.groups[script.prompts[row]] for row in kept], {})
+            error = relative_error(weight_change(trainer), expected)
+            measured[f"{name}, {backend}"] = {"error": error, "log": step_logs(trainer)[0]}
+
+    def run(checkpoint):
+        trainer = make_trainer(folder / "resumed", None, GRESOTrainer, max_steps=3, save_strategy="steps", save_steps=1)
+        trainer.train(checkpoint)
+        return weights(trainer.model)
+
+    measured["resume error"] = relative_error(run(None), run(str(folder / "resumed" / "checkpoint-1")))
+    (folder / f"{trainer.accelerator.process_index}.json").write_text(json.dumps(measured))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,57 @@
+"""Two gloo processes on loopback. One launch serves all tests."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import ROOT
+from tests.trainers.on_two_processes import CASES
+
+pytestmark = pytest.mark.xdist_group("two processes")
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    environment = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2"}
+    environment |= {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "LOCAL_WORLD_SIZE": "2"}
+    command = [sys.executable, "-m", "tests.trainers.on_two_processes", folder]
+    processes = [subprocess.Popen(command, cwd=ROOT, env=environment | {"RANK": r, "LOCAL_RANK": r}) for r in "01"]
+    try:
+        assert [process.wait(timeout=400) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
+
+
+@pytest.mark.parametrize("backend", ["liger", "trl"])
+@pytest.mark.parametrize("case", CASES)
+def test_the_update_matches_the_reference(ranks, case, backend):
+    assert max(rank[f"{case}, {backend}"]["error"] for rank in ranks) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("case", "right", "wrong", "rollouts"),
+    [("cut group", 1 / 3, 1 / 3, 12), ("one rank without ties", 1 / 4, 1 / 4, 16), ("ds", 2 / 9, 2 / 9, 36)],
+)
+def test_logs_are_global(ranks, case, right, wrong, rollouts):
+    first, second = (rank[f"{case}, liger"]["log"] for rank in ranks)
+    ours = [name for name in first if name.startswith(("groups/", "advantage/", "generated_tokens"))]
+    assert [first[name] for name in ours] == [second[name] for name in ours]
+    assert (first["groups/frac_all_right"], first["groups/frac_all_wrong"]) == pytest.approx((right, wrong))
+    assert first["rollouts"] == rollouts
+
+
+def test_resume(ranks):
+    assert [rank["resume error"] for rank in ranks] == [0, 0]
+
+
+def test_each_process_grades(ranks):
+    assert [rank["grades"] for rank in ranks] == [[1, 0], [1, 0]]
