@@ -7,7 +7,9 @@ import re
 import time
 from collections.abc import Callable, Iterator
 from decimal import Decimal
+from itertools import pairwise
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from trl.rewards import accuracy_reward
@@ -20,7 +22,7 @@ Case = tuple[str, str]  # a gold answer and a response
 
 
 def boxed(answer: str) -> str:
-    return f"So the answer is $\\boxed{{{answer.replace('$', '')}}}$."
+    return "So the answer is $\\boxed{" + re.sub(r"(?<!\\)\$", "", answer) + "}$."
 
 
 def echoes(path: Path) -> list[Case]:
@@ -65,37 +67,39 @@ def accuracy(folder: Path) -> None:
     wrong: dict[str, list[Case]] = {"neighbour": []}
     for cases in right.values():
         golds = [gold for gold, _ in cases]
-        wrong["neighbour"] += [(a, boxed(b)) for a, b in zip(golds, golds[1:], strict=False) if a != b]
+        wrong["neighbour"] += [(a, boxed(b)) for a, b in pairwise(golds) if a != b]
         for gold in golds:
             for kind, answer in near_misses(gold):
                 wrong.setdefault(kind, []).append((gold, boxed(answer)))
     _rows("wrong answers accepted", wrong, lambda score: score == 1)
 
 
+def _seconds(cases: list[Case]) -> tuple[float, float]:
+    """Each grader's mean time, in turns. TRL does no work where it can't read the gold answer, so those don't count."""
+    times = []
+    for case in cases:
+        start = time.perf_counter()
+        scores(math_reward, [case])
+        middle = time.perf_counter()
+        if scores(accuracy_reward, [case]) != [None]:
+            times.append((middle - start, time.perf_counter() - middle))
+    return fmean(ours for ours, _ in times), fmean(theirs for _, theirs in times)
+
+
 def speed(folder: Path, repeats: int = 3) -> None:
-    """Each repeat takes other problems of MATH, so that neither grader's cache has seen them."""
+    """Each repeat takes other problems of MATH, after one that warms both parsers up."""
     golds = load_problems(folder / "math_train_1500.jsonl")["solution"][:]
     responses = {
-        "right, as the gold is written": lambda gold, _: boxed(gold),
-        "right, in another form": lambda gold, _: boxed(f"1 \\cdot ({gold})"),
         "wrong": lambda _, other: boxed(other),
+        "right, in another form": lambda gold, _: boxed(f"1 \\cdot ({gold})"),
+        "right, as the gold is written": lambda gold, _: boxed(gold),
     }
+    shares = iter(golds[start :: len(responses) * (repeats + 1)] for start in range(len(golds)))
     print()
     print_row("responses", "time of math_reward / TRL's", "TRL, ms an answer", header=True)
-    for offset, (name, respond) in enumerate(responses.items()):
-        ratios, milliseconds = [], []
-        for repeat in range(repeats):
-            own = golds[offset * repeats + repeat :: len(responses) * repeats]
-            cases = [(gold, respond(gold, other)) for gold, other in zip(own, own[1:], strict=False)]
-            seconds = []
-            for grader in (math_reward, accuracy_reward):
-                scores(grader, [("1", boxed("2"))])  # start-up is paid once a run
-                start = time.perf_counter()
-                scores(grader, cases)
-                seconds.append(time.perf_counter() - start)
-            ratios.append(seconds[0] / seconds[1])
-            milliseconds.append(1000 * seconds[1] / len(cases))
-        print_row(name, spread(ratios), spread(milliseconds))
+    for name, respond in responses.items():
+        _, *times = (_seconds([(a, respond(a, b)) for a, b in pairwise(next(shares))]) for _ in range(repeats + 1))
+        print_row(name, spread([ours / theirs for ours, theirs in times]), spread([1000 * t for _, t in times]))
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import warnings
 
 import pytest
 
-from tests.support import ALL_KINDS, EOS, MIXED, RIGHT, WRONG, Script, make_trainer
+from tests.support import EOS, MIXED, RIGHT, WRONG, Script, make_trainer
 from trl_zvp import ZVPWarning
 
 CUT_OFF = {(group, slot) for group in (1, 3) for slot in range(4)}
@@ -29,7 +29,7 @@ RUNS = {
     "cut off": (Script(cut_off=CUT_OFF), {}, {"cut_off": "max_completion_length"}),
     "a few cut off": (Script(cut_off={(1, 0), (3, 2)}), {}, {}),
     "collapse": (shrinking([WRONG] * 3 + [MIXED], [WRONG] * 4), {}, {"collapse": 'zvp_entropy_peak="running"'}),
-    "shorter and better": (shrinking([WRONG] * 3 + [MIXED], ALL_KINDS[:3] + [RIGHT]), {}, {}),
+    "shorter and better": (shrinking([WRONG] * 3 + [MIXED], [RIGHT, WRONG, MIXED, RIGHT]), {}, {}),
     "large alpha": (Script(), {"zvp_alpha": 5.0}, {"shaping_dominates": "zvp_alpha"}),
     "no ties": (Script(CONTINUOUS), {}, {"no_ties": "zvp_correctness_reward"}),
     "no ties, no shaping": (Script(CONTINUOUS), {"zvp_alpha": 0}, {}),

@@ -15,6 +15,7 @@ from trl_zvp.grading.notation import as_words, is_product, is_set_as_text, norma
 _NORMALISATION = NormalizationConfig(basic_latex=True, units=False, malformed_operators=True, nits=True, boxed="none")
 # Relative bounds on top of math-verify's absolute ones, which round to six decimals and take under 1e-15 for 0.
 _DIGITS, _EXACT_TOLERANCE, _DECIMAL_TOLERANCE = 120, 1e-100, 1e-4
+_RATIONAL = re.compile(r"(-?)(?:([0-9]+)|\\frac\{([0-9]+)\}\{([1-9][0-9]*)\})")
 _BASE = re.compile(r"[\dA-F]+_\{?(\d+)\}?")
 
 
@@ -52,6 +53,8 @@ def _parse(text: str) -> Any:
 
     `math_verify.parse` would search the text for a fragment that parses, and hand plain ones to SymPy's `eval`.
     """
+    if plain := _RATIONAL.fullmatch(text):  # most answers, and the parser takes milliseconds over each
+        return sympy.Rational(int(plain[1] + (plain[2] or plain[3])), int(plain[4] or 1))
     text = normalize_latex(text, _NORMALISATION)
     try:
         return latex2sympy(text, is_real=not should_treat_as_complex(text), normalization_config=None)
@@ -65,9 +68,12 @@ def _same_value(gold: Any, answer: Any) -> bool:
     if gold is None or answer is None:
         return False
     try:
-        if verify(gold, answer, allow_set_relation_comp=True, timeout_seconds=None, raise_on_error=True):
-            return not _numerically_apart(gold, answer)
-        return _same_decimal(gold, answer) or _same_equation(gold, answer)
+        if gold == answer:
+            return True
+        if _numerically_apart(gold, answer):
+            return False
+        verified = verify(gold, answer, allow_set_relation_comp=True, timeout_seconds=None, raise_on_error=True)
+        return verified or _same_decimal(gold, answer) or _same_equation(gold, answer)
     except (MemoryError, RecursionError):
         raise
     except Exception:  # SymPy can't compare the two
@@ -96,7 +102,7 @@ def _numbers(value: Any) -> list[Any] | None:
 
 
 def _numerically_apart(gold: Any, answer: Any) -> bool:
-    """Whether values that math-verify accepted agree only because they, or their difference, are tiny."""
+    """Whether the numbers differ. math-verify takes tiny differences for none, and is slow to reject large ones."""
     sides = [value.lhs for value in (gold, answer) if isinstance(value, sympy.Eq)]
     if len(set(sides)) == 2 and not all(side.is_Symbol for side in sides):
         return False  # one equation is the other rearranged, so their right sides may differ
@@ -105,7 +111,7 @@ def _numerically_apart(gold: Any, answer: Any) -> bool:
         return False
     tolerance = _DECIMAL_TOLERANCE if any(n.has(sympy.Float) for n in ours + theirs) else _EXACT_TOLERANCE
     values, others = [_evaluate(n) for n in ours], [_evaluate(n) for n in theirs]
-    # math-verify has checked the order, where it matters.
+    # math-verify checks the order, where it matters.
     return not all(any(a == b or _close(a, b, tolerance) for b in others) for a in values)
 
 

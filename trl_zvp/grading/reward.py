@@ -10,6 +10,7 @@ from trl_zvp.grading.extract import completion_text, extract_answer, gold_answer
 from trl_zvp.grading.notation import is_prose, normalise
 
 LONGEST_ANSWER = 2000  # characters
+_INTEGER = re.compile(r"-?[0-9]{1,100}")
 _client = GradingClient()
 
 
@@ -71,5 +72,7 @@ def _grade(gold: str, parts: list[str]) -> Grade:
         return Grade(None, shown)
     if not answer or answer == gold:
         return Grade(float(bool(answer)), shown)
+    if _INTEGER.fullmatch(gold) and _INTEGER.fullmatch(answer):  # spares the commonest wrong answers the worker
+        return Grade(float(int(gold) == int(answer)), shown)
     verdict = _client.compare(gold, parts) if len(answer) <= LONGEST_ANSWER else None
     return Grade(float(bool(verdict)), shown, gave_up=verdict is None)
