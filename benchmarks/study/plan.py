@@ -48,7 +48,7 @@ class Plan:
     learning_rates: tuple[float, ...] = (2e-5, 6e-5, 2e-4)
     hard_accuracy: float = 0.03
     easy_all_right: float = 0.65
-    steps: int = 48
+    steps: int = 32
     prompts: int = 16
     train_problems: int = 256
     scored_problems: int = 512

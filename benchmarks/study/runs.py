@@ -97,16 +97,16 @@ def _train(trainer: Any) -> str:
 
 
 def _score(trainer: Any, plan: Plan) -> dict[str, float]:
-    metrics = trainer.evaluate(sums.dataset("test", plan.scored_problems))
-    names = ("acc@8", "pass@8", "groups/frac_all_right", "groups/frac_all_wrong", "completions/mean_length")
-    return {name.rpartition("/")[2]: metrics[f"eval_{name}"] for name in names}
+    """The expected values of Acc@8 and Pass@8, which have no sampling noise."""
+    p = sums.chances(trainer.model, sums.dataset("test", plan.scored_problems))
+    return {"acc@8": p.mean().item(), "pass@8": 1 - ((1 - p) ** GROUP).mean().item()}
 
 
 class _Curve(TrainerCallback):
-    """The expected test accuracy at every sixth of GRPO's rollouts, and at the end."""
+    """The expected test accuracy at every quarter of GRPO's rollouts, and at the end."""
 
     def __init__(self, trainer: Any, plan: Plan) -> None:
-        self._trainer, self._gap = trainer, plan.rollouts // 6
+        self._trainer, self._gap = trainer, plan.rollouts // 4
         self._test = sums.dataset("test", plan.scored_problems // 2)
         self.points: dict[int, float] = {}
         self.measure()
@@ -120,9 +120,12 @@ class _Curve(TrainerCallback):
 
 
 def start(plan: Plan, models: Path, regime: str) -> Rows:
-    """A starting model's scores."""
+    """A starting model's scores, and beside them what sampling gives."""
     with _sums_trainer(plan, models / regime, "grpo", 0, 0.0) as trainer:
-        return {"starts": [_score(trainer, plan)]}
+        metrics = trainer.evaluate(sums.dataset("test", plan.scored_problems))
+    names = ("acc@8", "pass@8", "groups/frac_all_right", "groups/frac_all_wrong")
+    sampled = {f"sampled_{name.rpartition('/')[2]}": metrics[f"eval_{name}"] for name in names}
+    return {"starts": [_score(trainer, plan) | sampled]}
 
 
 def search(plan: Plan, models: Path, regime: str, method: str, seed: int, learning_rate: float) -> Rows:
@@ -140,6 +143,8 @@ def result(plan: Plan, models: Path, regime: str, method: str, seed: int, learni
         status = _train(trainer)
         curve.measure()
         row = {"rollouts": trainer.rollouts, "steps": trainer.state.global_step, **_score(trainer, plan)}
+    for name in ("groups/frac_all_right", "groups/frac_all_wrong", "completions/mean_length"):
+        row[name.rpartition("/")[2]] = fmean(log[name] for log in trainer.state.log_history if name in log)
     return {
         "curves": [{"rollouts": rollouts, "accuracy": accuracy} for rollouts, accuracy in curve.points.items()],
         "results": [row | {"status": status, "warned_at": trainer.alarms.fired.get("collapse")}],
@@ -155,7 +160,7 @@ def collapse(plan: Plan, models: Path, prompts: str, method: str, seed: int) -> 
         trl_zvp.last_number_reward,
         data,
         seed=seed,
-        bf16=True,
+        bf16=False,
         max_steps=plan.collapse_steps,
         learning_rate=2e-5,
         lr_scheduler_type="constant",
