@@ -30,9 +30,9 @@ class _HeadOnly(torch.nn.Module):
         super().__init__()
         self.config = PretrainedConfig()
         self.base_model = lambda hidden, **_: SimpleNamespace(last_hidden_state=hidden)
-        self.get_output_embeddings = lambda: head
         head = torch.nn.Linear(1, 1, bias=False)
         head.weight = weight  # type: ignore[assignment]
+        self.get_output_embeddings = lambda: head
 
 
 def _floor(hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor) -> None:

@@ -54,7 +54,7 @@ def trainer_arguments(recipe: Recipe) -> dict[str, Any]:
 def _read_data(recipe: Recipe, is_math: bool) -> tuple[Problems, Problems | None]:
     task, args, _ = recipe
     shared: dict[str, Any] = {"seed": args.data_seed or 0, "math_answers": is_math}
-    own = {"config_name": task.dataset_config, "deduplicate": task.deduplicate}
+    own: dict[str, Any] = {"config_name": task.dataset_config, "deduplicate": task.deduplicate}
     columns = {"problem_column": task.problem_column, "answer_column": task.answer_column}
     source = str(task.dataset_name)
     train = read_problems(

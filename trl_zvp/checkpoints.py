@@ -19,13 +19,13 @@ def checkpoint_fault(folder: Path, processes: int = 1, weights_only: bool = Fals
         read_json(folder / "trainer_state.json")  # the Trainer writes it last
     except InputError:
         return "trainer_state.json is missing or cut short"
-    needed = {"its weights": ("*model*.safetensors", "*model*.bin", "pytorch_model*", "global_step*")}
+    needed = {"its weights": ["*model*.safetensors", "*model*.bin", "pytorch_model*", "global_step*"]}
     if not weights_only:
-        needed["its optimizer"] = ("optimizer*", "global_step*")
-        needed["its scheduler"] = ("scheduler.pt", "global_step*")
+        needed["its optimizer"] = ["optimizer*", "global_step*"]
+        needed["its scheduler"] = ["scheduler.pt", "global_step*"]
         # Each process writes its own, possibly after the first has finished.
         saved_by = 1 if (folder / "rng_state.pth").exists() else processes
-        needed["a random state"] = ("rng_state*.pth",)
+        needed["a random state"] = ["rng_state*.pth"]
         if 0 < len(list(folder.glob("rng_state*.pth"))) < saved_by:
             return "a process's random state is missing"
     for part, patterns in needed.items():

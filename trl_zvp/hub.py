@@ -86,7 +86,8 @@ def push_run(run: str | Path, hub_model_id: str, *, private: bool | None = None,
 
 
 def _stored_scores(run: Path) -> dict[tuple[str, str], float]:
-    scores, weights = {}, None
+    scores: dict[tuple[str, str], float] = {}
+    weights = None
     for results in stored_results(run):
         weights = weights or fingerprint(str(run))
         if results["settings"]["weights"] == weights:

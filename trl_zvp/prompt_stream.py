@@ -8,6 +8,10 @@ from trl_zvp.errors import InputError
 class PromptStream:
     """Row numbers of a data set, epoch after epoch, shuffled as TRL's sampler shuffles them for the same seed."""
 
+    epoch: int
+    position: int
+    _order: list[int]
+
     def __init__(self, size: int, seed: int, shuffle: bool) -> None:
         self.size, self.seed, self.shuffle = size, seed, shuffle
         self._seek(0, 0)

@@ -21,6 +21,8 @@ _WORKER_ENVIRONMENT = {"PYTHONHASHSEED": "0", "OMP_NUM_THREADS": "1", "OPENBLAS_
 class GradingClient:
     """Safe to use from any thread, and after a fork."""
 
+    _worker: subprocess.Popen[str] | None
+
     def __init__(self) -> None:
         self._forget()
         atexit.register(self.close)
@@ -51,7 +53,7 @@ class GradingClient:
 
     def _forget(self) -> None:
         self._lock = threading.Lock()
-        self._worker: subprocess.Popen[str] | None = None
+        self._worker = None
 
     def _start(self) -> None:
         self.close()

@@ -26,7 +26,7 @@ def compare(runs: list[Run]) -> list[Row]:
     """The rows of the evaluation table. The baseline is the first GRPO run that was evaluated, or else the first."""
     ordered = sorted(runs, key=lambda run: run.record.get("method") != "grpo")
     evaluations = [(_label(run, results), results) for run in ordered for results in run.evaluations]
-    rows = []
+    rows: list[Row] = []
     for benchmark in dict.fromkeys(name for _, results in evaluations for name in results["details"]):
         rows += _rows(benchmark, [(label, r, [benchmark]) for label, r in evaluations if benchmark in r["details"]])
     several = [(label, r, sorted(r["details"])) for label, r in evaluations if len(r["details"]) > 1]

@@ -2,9 +2,9 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Sized
+from collections.abc import Callable, Sized
 from statistics import fmean
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from trl import GRPOConfig, GRPOTrainer
@@ -21,8 +21,13 @@ from trl_zvp.trainers.publishing import PublishingTrainer
 from trl_zvp.trainers.resumable import ResumableTrainer
 from trl_zvp.trainers.token_stats import ScoredBatch, TokenStats
 
-# Gives a constructor that forwards its arguments the signature of TRL's, whichever version is installed.
-same_arguments_as_grpo = functools.wraps(GRPOTrainer.__init__, assigned=())
+Constructor = TypeVar("Constructor", bound=Callable[..., None])
+
+
+def same_arguments_as_grpo(constructor: Constructor) -> Constructor:
+    """Give a constructor that forwards its arguments the signature of TRL's, whichever version is installed."""
+    functools.update_wrapper(constructor, GRPOTrainer.__init__, assigned=())
+    return constructor
 
 
 class MonitoredGRPOTrainer(PublishingTrainer, ResumableTrainer):

@@ -1,0 +1,65 @@
+"""The notebooks, run in a real kernel with a tiny model in place of their settings."""
+
+import json
+
+import nbformat
+import pytest
+from huggingface_hub import ModelCard
+from nbclient import NotebookClient
+
+from tests.hub_server import TOKEN
+from tests.support import ROOT
+
+
+def run(name, folder, **settings):
+    """What each cell shows at the end, and how often a picture was drawn again."""
+    notebook = nbformat.read(ROOT / "notebooks" / f"{name}.ipynb", as_version=4)
+    assert "%pip install" in notebook.cells[1].source
+    defaults = notebook.cells[2]
+    assert all(f"{setting} = " in defaults.source for setting in settings)
+    defaults.source += "".join(f"\n{setting} = {value!r}" for setting, value in settings.items())
+    redrawn = []
+
+    class Client(NotebookClient):
+        def process_message(self, msg, *rest):
+            if msg["msg_type"] == "update_display_data" and "image/png" in msg["content"]["data"]:
+                redrawn.append(msg)
+            return super().process_message(msg, *rest)
+
+    Client(notebook, timeout=300, resources={"metadata": {"path": str(folder)}}).execute()
+    return [output for cell in notebook.cells for output in cell.get("outputs", [])], len(redrawn)
+
+
+def shown(outputs, kind):
+    return [output.data[kind] for output in outputs if kind in output.get("data", {})]
+
+
+@pytest.fixture
+def tiny(model_dir, problem_file):
+    return {"MODEL": model_dir, "DATA": {"source": problem_file}, "GROUP": 2, "PROMPTS": 1, "MAX_COMPLETION_LENGTH": 4}
+
+
+def test_swap_train_push(tmp_path, tiny, hub, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    outputs, redrawn = run("1_swap_train_push", tmp_path, **tiny, STEPS=2, PROBE_PROBLEMS=2, HUB_MODEL_ID="me/tiny")
+    assert any("all-wrong groups" in output.get("text", "") for output in outputs)
+    assert len(shown(outputs, "image/png")) == 1 and redrawn
+    assert "adapter_model.safetensors" in hub.repos["me/tiny"]
+    assert "rl-zvp" in ModelCard(hub.repos["me/tiny"]["README.md"].decode()).data.tags
+
+
+def test_grpo_against_zvp(tmp_path, tiny):
+    outputs, redrawn = run("2_grpo_against_zvp", tmp_path, **tiny, ROLLOUTS=4, HELD_OUT=2)
+    assert len(shown(outputs, "image/png")) == 2 and redrawn
+    assert "within noise" in shown(outputs, "text/html")[-1]
+    for method in ("grpo", "zvp"):
+        logs = json.loads((tmp_path / "runs" / "compare" / method / "trainer_state.json").read_text())["log_history"]
+        assert (logs[-1]["rollouts"], logs[0]["grad_norm"] > 0) == (4, method == "zvp")
+
+
+def test_shaping_on_tokens(tmp_path, model_dir):
+    outputs, _ = run("3_shaping_on_tokens", tmp_path, MODEL=model_dir, MAX_COMPLETION_LENGTH=6)
+    right, wrong, running = (page for page in shown(outputs, "text/html") if "advantages from" in page)
+    assert "advantage +0." in right and "advantage -0." not in right
+    assert "advantage -0." in wrong and running != wrong
+    assert len(shown(outputs, "image/png")) == 1
