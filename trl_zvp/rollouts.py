@@ -84,6 +84,11 @@ class Rollouts:
         return self.lengths.double().mean().item()
 
     @property
+    def ended_at_once_share(self) -> float:
+        """The share of responses that the model ended within two tokens."""
+        return ((self.lengths <= 2) & ~self.cut_off).double().mean().item()
+
+    @property
     def cut_off_wrong_share(self) -> float:
         """The share of all-wrong groups in which most responses hit the length limit."""
         cut_off = self.cut_off[self.kinds == GroupKind.ALL_WRONG].float().mean(dim=1) > 0.5

@@ -168,7 +168,7 @@ def collapse(plan: Plan, models: Path, prompts: str, method: str, seed: int) -> 
         max_completion_length=COLLAPSE_TOKENS[prompts],
     ) as trainer:
         trainer.train()
-    names = ("reward", "completions/mean_length", "groups/frac_all_right", "groups/frac_all_wrong", "entropy")
+    names = ("reward", "completions/mean_length", "completions/min_length", "groups/frac_all_wrong", "entropy")
     logs = [log for log in trainer.state.log_history if "loss" in log]
     trace = [{"step": log["step"]} | {name.rpartition("/")[2]: log[name] for name in names} for log in logs]
     last = {name: fmean(step[name] for step in trace[-4:]) for name in ("reward", "mean_length")}

@@ -52,7 +52,7 @@ def run_study(plan: Plan, folder: Path, models: Path, parts: Iterable[str], work
                 key["learning_rate"] = best_learning_rate(folder, key["regime"], key["method"])
             complete("results", runs.result, keys)
         if "collapse" in parts:
-            keys = _grid(prompts=COLLAPSE_TOKENS, method=COLLAPSE_METHODS, seed=plan.collapse_seeds)
+            keys = _grid(prompts=COLLAPSE_TOKENS, seed=plan.collapse_seeds, method=COLLAPSE_METHODS)
             complete("collapse", runs.collapse, keys)
     finally:
         pool.shutdown(cancel_futures=True)

@@ -46,3 +46,14 @@ def test_alarms(tmp_path, run):
     messages = [str(warning.message) for warning in caught if warning.category is ZVPWarning]
     assert list(trainer.alarms.fired) == list(expected)
     assert all(remedy in message for remedy, message in zip(expected.values(), messages, strict=True))
+
+
+def test_a_sudden_collapse_is_reported_with_the_first_batch_that_shows_it(tmp_path):
+    script = Script([WRONG] * 12, lengths=(4, 6))
+    for group in list(script.groups.values())[4:]:
+        for response in group[1:]:
+            response.tokens = [EOS]
+        group[0].tokens = [5, 6, EOS]
+    trainer = make_trainer(tmp_path, script, max_steps=3, learning_rate=1e-4)
+    trainer.train()
+    assert trainer.alarms.fired["collapse"] == 1

@@ -12,7 +12,8 @@ from trl_zvp.rollouts import Rollouts
 
 # Groups needed before something that never happened counts as a fault, and before a short run is judged at its end.
 EVIDENCE, LEAST_EVIDENCE = 32, 4
-# Lengths are compared over this many groups: few, because a collapse can take under ten updates.
+# Lengths are compared over this many groups, or over half as many once most responses end at once. One update can be
+# enough for a collapse, so that case can't wait.
 LENGTH_WINDOW = 8
 DWARFING_RATIO = 2.0
 
@@ -31,7 +32,7 @@ class Alarms(TrainerCallback):
         self._step, self._speaks = 0, True
         self._groups = self._tied = self._right = self._mixed = 0
         self._recent: deque[Rollouts] = deque(maxlen=EVIDENCE)
-        self._start: Rollouts | None = None
+        self._start: list[Rollouts] = []
         self._sizes: dict[str, deque[float]] = {name: deque(maxlen=4) for name in ("grpo_abs", "shaped_abs")}
 
     def observe(self, rollouts: Rollouts) -> None:
@@ -41,12 +42,12 @@ class Alarms(TrainerCallback):
         self._tied += rollouts.count(GroupKind.ALL_RIGHT, GroupKind.ALL_WRONG)
         self._mixed += rollouts.count(GroupKind.MIXED)
         self._right += int(rollouts.right.sum())
-        if self._start is None:
-            self._start = rollouts
-        elif len(self._start) < LENGTH_WINDOW // 2:
-            self._start = Rollouts.join([self._start, rollouts])
+        if sum(map(len, self._start)) < LENGTH_WINDOW // 2:
+            self._start.append(rollouts)
         else:
-            self._check_collapse(self._start, self._latest(LENGTH_WINDOW))
+            self._check_collapse(Rollouts.join(self._start), self._latest(LENGTH_WINDOW))
+        if (latest := self._latest(LENGTH_WINDOW // 2)).ended_at_once_share > 0.5:
+            self._check_collapse(self._start[0], latest)
         if self._groups >= EVIDENCE:
             self._check_groups()
 
