@@ -36,6 +36,7 @@ VARIANTS = {
 METHODS = MAIN | VARIANTS
 COLLAPSE_METHODS = ("grpo", "zvp", "zvp-running")
 COLLAPSE_TOKENS = {"plain": 12, "chat": 32}
+COLLAPSE_PROMPTS = {"plain": 4, "chat": 2}
 COLLAPSED_LENGTH = 2
 
 

@@ -14,7 +14,7 @@ from transformers.utils.logging import disable_progress_bar
 
 import trl_zvp
 from benchmarks.study import sums
-from benchmarks.study.plan import COLLAPSE_TOKENS, COLLAPSED_LENGTH, GROUP, METHODS, REGIMES, Plan
+from benchmarks.study.plan import COLLAPSE_PROMPTS, COLLAPSE_TOKENS, COLLAPSED_LENGTH, GROUP, METHODS, REGIMES, Plan
 from benchmarks.study.tables import Rows
 
 TRAINERS = {
@@ -164,7 +164,7 @@ def collapse(plan: Plan, models: Path, prompts: str, method: str, seed: int) -> 
         max_steps=plan.collapse_steps,
         learning_rate=2e-5,
         lr_scheduler_type="constant",
-        per_device_train_batch_size=4 * GROUP,
+        per_device_train_batch_size=COLLAPSE_PROMPTS[prompts] * GROUP,
         max_completion_length=COLLAPSE_TOKENS[prompts],
     ) as trainer:
         trainer.train()
