@@ -39,7 +39,7 @@ class Work:
     tokens: int
     shape: dict[str, Any] | None = None
     data: str | None = None
-    steps: int = 3  # after one that warms up
+    steps: int = 2  # after one that warms up
 
 
 def _smollm2(work: Work) -> dict[str, Any]:
@@ -151,4 +151,4 @@ if __name__ == "__main__":
         compare(Work("cpu", 48, data=options.data), options.repeats)
     else:
         for length in (1024, 4096):
-            compare(Work("cuda", length, QWEN3_1_7B, steps=2), options.repeats)
+            compare(Work("cuda", length, QWEN3_1_7B), options.repeats)

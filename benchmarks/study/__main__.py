@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from benchmarks.study.page import write_page
 from benchmarks.study.plan import Plan
 from benchmarks.study.schedule import run_study
 
@@ -17,3 +18,5 @@ if __name__ == "__main__":
     options = parser.parse_args()
     options.tables.mkdir(parents=True, exist_ok=True)
     run_study(Plan(), options.tables, options.models, options.parts, options.workers)
+    if "page" in options.parts:
+        write_page(options.tables, Path(__file__).parents[2] / "docs")
