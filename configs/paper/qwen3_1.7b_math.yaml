@@ -19,6 +19,7 @@ top_p: 1.0
 loss_type: dapo
 epsilon: 0.2
 epsilon_high: 0.28
+delta: 3.0  # verl's dual clip
 beta: 0.0
 
 learning_rate: 3.0e-6
