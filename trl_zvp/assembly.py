@@ -55,7 +55,7 @@ def _read_data(recipe: Recipe, is_math: bool) -> tuple[Problems, Problems | None
     task, args, _ = recipe
     shared: dict[str, Any] = {"seed": args.data_seed or 0, "math_answers": is_math}
     own: dict[str, Any] = {"config_name": task.dataset_config, "deduplicate": task.deduplicate}
-    columns = {"problem_column": task.problem_column, "answer_column": task.answer_column}
+    columns: dict[str, Any] = {"problem_column": task.problem_column, "answer_column": task.answer_column}
     source = str(task.dataset_name)
     train = read_problems(
         source, split=task.dataset_train_split, max_problems=task.max_problems, **shared | own | columns
