@@ -4,7 +4,7 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 DEMO_DIR ?= runs/demo
 # The lowest versions that setup.cfg allows.
-OLDEST = trl==1.15.0 transformers==5.23.0 peft==0.20.0 accelerate==1.12.0 datasets==4.7.0
+OLDEST = trl==1.16.0 transformers==5.23.0 peft==0.20.0 accelerate==1.12.0 datasets==4.7.0
 
 PIP = $(VENV)/bin/python -m pip install --quiet --disable-pip-version-check
 
