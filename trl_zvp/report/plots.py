@@ -34,6 +34,8 @@ FIGURES = {
     "entropy_and_length": [Panel("Entropy (nats)", "entropy"), _LENGTH],
 }
 LIVE = [_REWARD, _WRONG, _LENGTH]
+# Runs with one seed often coincide, and a solid line would hide those under it.
+_DASHES = ("solid", "dashed", "dashdot", "dotted")
 
 
 def draw(runs: Mapping[str, Logs], panels: list[Panel]) -> bytes | None:
@@ -46,9 +48,10 @@ def draw(runs: Mapping[str, Logs], panels: list[Panel]) -> bytes | None:
         legend = {}
         for axes, panel in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
             for index, (name, logs) in enumerate(runs.items()):
+                style = {"color": f"C{index}", "linestyle": _DASHES[index % len(_DASHES)], "markersize": 3}
                 for points in _series(logs, panel).values():
                     marker = "o" if len(points) < 25 else None
-                    (legend[name],) = axes.plot(*zip(*points, strict=True), color=f"C{index}", marker=marker, ms=3)
+                    (legend[name],) = axes.plot(*zip(*points, strict=True), marker=marker, **style)
             axes.set(title=panel.title, xlabel=panel.x)
             axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
             axes.grid(alpha=0.25)
