@@ -30,6 +30,8 @@ CLAIMS = [
 
 
 def verdict(difference: Estimate, above: str = "better", below: str = "worse") -> str:
+    if difference.low == difference.high == 0:
+        return "identical"
     return above if difference.low > 0 else below if difference.high < 0 else "within noise"
 
 

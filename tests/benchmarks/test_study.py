@@ -65,6 +65,7 @@ def test_differences_are_paired_by_seed():
     half = 4.3027 * 0.01 / 3**0.5
     assert difference == pytest.approx((0.02, 0.02 - half, 0.02 + half), abs=1e-5)
     assert verdict(difference) == "within noise"
+    assert verdict(Results(rows).difference("hard", "grpo")) == "identical"
 
 
 def test_the_committed_results_follow_the_protocol():
