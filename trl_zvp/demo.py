@@ -51,7 +51,7 @@ def run_demo(
     )
     print(
         f"Training {model_name_or_path} with RL-ZVP on problems such as {train[0]['prompt']!r}.\n"
-        'This demo sets zvp_entropy_peak="running": on this task the paper\'s formula teaches the model to answer '
+        'This demo sets zvp_entropy_peak="running": on this task the paper\'s formula can teach the model to answer '
         "with one token."
     )
     trainer = ZVPTrainer(model_name_or_path, last_number_reward, args, train, test)
