@@ -144,7 +144,8 @@ def result(plan: Plan, models: Path, regime: str, method: str, seed: int, learni
         curve.measure()
         row = {"rollouts": trainer.rollouts, "steps": trainer.state.global_step, **_score(trainer, plan)}
     for name in ("groups/frac_all_right", "groups/frac_all_wrong", "completions/mean_length"):
-        row[name.rpartition("/")[2]] = fmean(log[name] for log in trainer.state.log_history if name in log)
+        logged = [log[name] for log in trainer.state.log_history if name in log]
+        row[name.rpartition("/")[2]] = fmean(logged) if logged else None  # a run can fail before its first update
     return {
         "curves": [{"rollouts": rollouts, "accuracy": accuracy} for rollouts, accuracy in curve.points.items()],
         "results": [row | {"status": status, "warned_at": trainer.alarms.fired.get("collapse")}],
