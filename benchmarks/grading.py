@@ -94,7 +94,7 @@ def speed(folder: Path, repeats: int = 3) -> None:
         "right, in another form": lambda gold, _: boxed(f"1 \\cdot ({gold})"),
         "right, as the gold is written": lambda gold, _: boxed(gold),
     }
-    shares = iter(golds[start :: len(responses) * (repeats + 1)] for start in range(len(golds)))
+    shares = (golds[start :: len(responses) * (repeats + 1)] for start in range(len(golds)))
     print()
     print_row("responses", "time of math_reward / TRL's", "TRL, ms an answer", header=True)
     for name, respond in responses.items():

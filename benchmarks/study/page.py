@@ -17,9 +17,8 @@ def _points(difference: Estimate) -> str:
     return "{:+.1f} ({:+.1f} to {:+.1f})".format(*(100 * value for value in difference))
 
 
-def _starts(folder: Path) -> Table:
+def _starts(results: Results, folder: Path) -> Table:
     yield ["regime", "Acc@8", "Acc@8, sampled", "all-right groups", "all-wrong groups", "GRPO's gain, points"]
-    results = Results.read(folder)
     starts = {row["regime"]: row for row in tables.read(folder, "starts")}
     for regime in REGIMES:
         names = ("acc@8", "sampled_acc@8", "sampled_frac_all_right", "sampled_frac_all_wrong")
@@ -67,7 +66,7 @@ def fill(page: str, folder: Path) -> str:
     """The page, with each table as it follows from the files in `folder`."""
     results = Results.read(folder)
     content = {
-        "starts": _starts(folder),
+        "starts": _starts(results, folder),
         **{regime: _methods(results, regime, list(MAIN)) for regime in REGIMES},
         "variants": _methods(results, "hard", list(VARIANTS)),
         "claims": _claims(results),
