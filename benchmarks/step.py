@@ -1,154 +1,112 @@
 """A training step of stock GRPOTrainer and of ZVPTrainer, in turns, each in a fresh process, on the same work."""
 
 import argparse
+import os
 import tempfile
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import replace
 from statistics import median
 from typing import Any
 
-import torch
-from datasets import Dataset
-from peft import LoraConfig
-from transformers import AutoModelForCausalLM, PrinterCallback, Qwen3Config, TrainerCallback
-from transformers.utils.logging import disable_progress_bar
+from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
-from benchmarks.characters import character_tokenizer
 from benchmarks.measure import clock, in_fresh_process, peak_mib, print_row, spread
-from trl_zvp import ZVPTrainer, load_problems, math_reward
+from benchmarks.workload import GROUP, QWEN3_1_7B, Work, make_trainer
+from trl_zvp import ZVPConfig, ZVPTrainer
 
-QWEN3_1_7B = {
-    "vocab_size": 151_936,
-    "hidden_size": 2048,
-    "intermediate_size": 6144,
-    "num_hidden_layers": 28,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-    "tie_word_embeddings": True,
-}
-PARTS = ("generation", "scoring", "update")
-
-
-@dataclass(frozen=True)
-class Work:
-    """With a `shape`, weights and responses are random: generating 4,096 tokens would hide all else, and take long."""
-
-    device: str
-    tokens: int
-    shape: dict[str, Any] | None = None
-    data: str | None = None
-    steps: int = 2  # after one that warms up
-
-
-def _smollm2(work: Work) -> dict[str, Any]:
-    options = {} if work.data else {"config_name": "main"}
-    return {
-        "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
-        "reward_funcs": math_reward,
-        "train_dataset": load_problems(work.data or "openai/gsm8k", **options).select(range(work.steps + 1)),  # type: ignore[arg-type]
-        "peft_config": LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM"),
-    }
-
-
-def _random_model(work: Work) -> dict[str, Any]:
-    torch.manual_seed(0)
-    config, tokenizer = Qwen3Config(**work.shape or {}), character_tokenizer()
-    with torch.device(work.device):
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-
-    def rollout(prompts: list[str], trainer: Any) -> dict[str, Any]:
-        responses = torch.randint(3, len(tokenizer), (len(prompts), work.tokens)).tolist()
-        return {"prompt_ids": tokenizer(prompts)["input_ids"], "completion_ids": responses, "logprobs": None}
-
-    def all_wrong(completions: list[str], **_: Any) -> list[float]:
-        return [0.0] * len(completions)
-
-    data = Dataset.from_dict({"prompt": ["?" * 128] * (work.steps + 1)})
-    return {
-        "model": model,
-        "reward_funcs": all_wrong,
-        "train_dataset": data,
-        "processing_class": tokenizer,
-        "rollout_func": rollout,
-    }
+TRAINERS = {"GRPO": (GRPOTrainer, GRPOConfig), "ZVP": (ZVPTrainer, ZVPConfig)}
+PARTS = ["rival", "short", "long", "growth"]
 
 
 class _Stopwatch(TrainerCallback):
+    """Times the last step, and the sampling and grading in it."""
+
     def __init__(self, trainer: GRPOTrainer, device: str) -> None:
         self.seconds: dict[str, float] = Counter()  # type: ignore[assignment]
-        self._device = device
-        for name in ("_generate", "_generate_and_score_completions"):
-            setattr(trainer, name, self._timed(name, getattr(trainer, name)))
+        self._device, roll_out = device, trainer._generate_and_score_completions
 
-    def _timed(self, name: str, method: Any) -> Any:
-        def timed(*arguments: Any) -> Any:
-            self.seconds[name] -= clock(self._device)
-            result = method(*arguments)
-            self.seconds[name] += clock(self._device)
-            return result
+        def timed(inputs: Any) -> Any:
+            self.seconds["rollout"] -= clock(device)
+            batch = roll_out(inputs)
+            self.seconds["rollout"] += clock(device)
+            return batch
 
-        return timed
+        trainer._generate_and_score_completions = timed
 
-    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if state.global_step == 1:
-            self.seconds.clear()
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self.seconds.clear()
         self.seconds["step"] -= clock(self._device)
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         self.seconds["step"] += clock(self._device)
 
 
-def measure(work: Work, method: str) -> dict[str, Any]:
-    """Seconds a step, in all and for each part, and the process's peak memory."""
-    disable_progress_bar()
+def measure(work: Work, method: str, settings: dict[str, Any]) -> dict[str, float]:
+    """Seconds for the `step`, its `rollout` and its `update`, and the process's peak `memory`."""
     with tempfile.TemporaryDirectory() as scratch:
-        args = GRPOConfig(
-            scratch,
-            use_cpu=work.device == "cpu",
-            bf16=work.shape is not None,
-            max_steps=work.steps + 1,
-            num_generations=8,
-            per_device_train_batch_size=8,
-            max_completion_length=work.tokens,
-            generation_kwargs={"min_new_tokens": work.tokens},
-            shuffle_dataset=False,
-            dataloader_pin_memory=False,
-            save_strategy="no",
-            disable_tqdm=True,
-        )
-        trainer_class = {"GRPO": GRPOTrainer, "ZVP": ZVPTrainer}[method]
-        trainer = trainer_class(args=args, **(_random_model if work.shape else _smollm2)(work))
-        trainer.remove_callback(PrinterCallback)
+        trainer = make_trainer(work, *TRAINERS[method], scratch, **{"activation_checkpointing": False} | settings)
         trainer.add_callback(watch := _Stopwatch(trainer, work.device))
         trainer.train()
-    step, rollout, generation = (
-        watch.seconds[name] / work.steps for name in ("step", "_generate_and_score_completions", "_generate")
-    )
-    parts = dict(zip(PARTS, (generation, rollout - generation, step - rollout), strict=True))
-    return {"step": step, **parts, "memory": peak_mib(work.device), "head": getattr(trainer, "entropy_backend", "trl")}
+    update = watch.seconds["step"] - watch.seconds["rollout"]
+    return {**watch.seconds, "update": update, "memory": peak_mib(work.device)}
 
 
-def compare(work: Work, repeats: int) -> None:
-    turns = [{method: in_fresh_process(measure, work, method) for method in ("GRPO", "ZVP")} for _ in range(repeats)]
-    print(f"\n{work.device}, 8 responses of {work.tokens} tokens; median (range) of {repeats} pairs\n")
-    print_row("trainer", "head", "step, s", *(f"{part}, s" for part in PARTS), "peak memory, MiB", header=True)
-    for method, first in turns[0].items():
-        seconds = [f"{median(turn[method][name] for turn in turns):.2f}" for name in ("step", *PARTS)]
-        print_row(method, first["head"], *seconds, f"{median(turn[method]['memory'] for turn in turns):,.0f}")
-    step, update, memory = (spread([t["ZVP"][n] / t["GRPO"][n] for t in turns]) for n in ("step", "update", "memory"))
-    print_row("ZVP / GRPO", "", step, "", "", update, memory)
+def search(work: Work) -> None:
+    """The LoRA update under the settings that decide its speed."""
+    print_row("trainer", "micro-batch", "checkpointing", "update, s", "peak memory, MiB", header=True)
+    for size, checkpointing in [(2, False), (4, False), (GROUP, False), (2 * GROUP, False), (GROUP, True)]:
+        settings = {"per_device_train_batch_size": size, "activation_checkpointing": checkpointing}
+        for method in TRAINERS:
+            cost = in_fresh_process(measure, work, method, settings)
+            print_row(method, size, "on" if checkpointing else "off", f"{cost['update']:.1f}", f"{cost['memory']:,.0f}")
+
+
+def compare(work: Work, repeats: int, rival: dict[str, Any]) -> None:
+    """The update on scripted responses, and the whole step on sampled ones."""
+    print(f"\n{work.device}, {work.prompts} prompts, responses of median {work.median}; {repeats} pairs\n")
+    titles = ("GRPO, s", "ZVP, s", "time ratio", "GRPO, MiB", "ZVP, MiB", "memory ratio")
+    print_row("weights", "part", *titles, header=True)
+    for lora in (True, False):
+        for part in ("update", "step"):
+            case = replace(work, lora=lora, sampled=part == "step")
+            pairs = [
+                (in_fresh_process(measure, case, "GRPO", rival), in_fresh_process(measure, case, "ZVP", {}))
+                for _ in range(repeats if lora else 1)
+            ]
+            cells = []
+            for name, form in ((part, ".1f"), ("memory", ",.0f")):
+                cells += [format(median(cost[name] for cost in costs), form) for costs in zip(*pairs, strict=True)]
+                cells.append(spread([ours[name] / theirs[name] for theirs, ours in pairs]))
+            print_row("LoRA" if lora else "all", part, *cells)
+
+
+def growth(work: Work) -> None:
+    """Ten times the tokens in a step, as ten times the prompts and as ten times the length."""
+    works = {"prompts": replace(work, prompts=10 * work.prompts), "length": replace(work, median=10 * work.median)}
+    base = in_fresh_process(measure, work, "ZVP", {})
+    print_row("ten times the", "update time", "peak memory", header=True)
+    for name, larger in works.items():
+        cost = in_fresh_process(measure, larger, "ZVP", {})
+        print_row(name, *(f"{cost[what] / base[what]:.1f}" for what in ("update", "memory")))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks.step", description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--data", help="a file of GSM8K for the CPU's work (default: from the Hub)")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--repeats", type=int, default=3, help="pairs of runs for LoRA on short responses")
+    parser.add_argument("--rival_micro_batch", type=int, default=GROUP, help="the fastest in the part `rival`")
     options = parser.parse_args()
-    if options.device == "cpu":
-        compare(Work("cpu", 48, data=options.data), options.repeats)
-    else:
-        for length in (1024, 4096):
-            compare(Work("cuda", length, QWEN3_1_7B), options.repeats)
+    os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
+    short = Work("cpu", 50, data=options.data) if options.device == "cpu" else Work("cuda", 256, QWEN3_1_7B)
+    best = {"per_device_train_batch_size": options.rival_micro_batch}
+    actions = {
+        "rival": lambda: search(short),
+        "short": lambda: compare(short, options.repeats, best),
+        "long": lambda: compare(replace(short, median=4 * short.median), 1, best),
+        "growth": lambda: growth(replace(short, median=short.median // 2, prompts=1)),
+    }
+    for chosen in options.parts:
+        actions[chosen]()

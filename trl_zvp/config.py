@@ -1,6 +1,6 @@
 """The trainers' settings."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Any, Self
 
 import torch
@@ -35,6 +35,12 @@ class MonitoredGRPOConfig(GRPOConfig):
         None,
         "Stop after this many sampled responses, with the learning-rate schedule spread over them. Overrides "
         "num_train_epochs.",
+    )
+    # Keyword-only, so that the fields of subclasses keep their positions.
+    _: KW_ONLY
+    pack_tokens: bool = setting(True, "Run real tokens only, and each prompt once for its group, where that is exact.")
+    merge_adapter_for_sampling: bool = setting(
+        False, "Sample from a copy of the weights with LoRA merged in. Faster, but the same seed gives other samples."
     )
 
     def __post_init__(self) -> None:

@@ -15,7 +15,7 @@ from trl_zvp.config import MonitoredGRPOConfig
 from trl_zvp.groups import GroupKind
 from trl_zvp.metrics import problem_scores
 from trl_zvp.rollouts import Rollouts
-from trl_zvp.trainers.backend import install_backend
+from trl_zvp.trainers.tuned import TunedTrainer
 from trl_zvp.trainers.correctness import find_correctness_column, weighted_total
 from trl_zvp.trainers.publishing import PublishingTrainer
 from trl_zvp.trainers.resumable import ResumableTrainer
@@ -30,7 +30,7 @@ def same_arguments_as_grpo(constructor: Constructor) -> Constructor:
     return constructor
 
 
-class MonitoredGRPOTrainer(PublishingTrainer, ResumableTrainer):
+class MonitoredGRPOTrainer(PublishingTrainer, ResumableTrainer, TunedTrainer):
     """Trains exactly as `GRPOTrainer` does, and logs what `ZVPTrainer` logs. Takes `GRPOTrainer`'s arguments.
 
     Attributes:
@@ -58,7 +58,6 @@ class MonitoredGRPOTrainer(PublishingTrainer, ResumableTrainer):
         super().__init__(model, reward_funcs, args, *rest, **kwargs)
 
         self._correctness_column = find_correctness_column(self.reward_func_names, args.zvp_correctness_reward)
-        self.entropy_backend = install_backend(self)
         self.alarms = self._make_alarms()
         self.add_callback(self.alarms)
         self._token_stats: dict[str, TokenStats] = defaultdict(TokenStats)

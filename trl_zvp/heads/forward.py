@@ -1,0 +1,90 @@
+"""Send TRL's scoring calls down a path: packed or padded, and through one of our heads or TRL's."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from trl.trainer.utils import FusedCausalLMOutput
+
+from trl_zvp.heads.packing import IGNORED, pack
+from trl_zvp.heads.table import Head
+
+_PACKABLE_INPUTS = {"input_ids", "attention_mask", "support_ids"}
+
+
+@dataclass(frozen=True)
+class Path:
+    """How tokens are scored. A `head` of `None` is TRL's."""
+
+    head: Head | None
+    packed: bool
+    temperature: float
+
+    def bind(self, model: Any, with_entropy: bool = True) -> Callable[..., Any]:
+        """`model`, for TRL to call. The path travels through every wrapper to the forward of `route_forward`."""
+        return functools.partial(model, scoring=functools.partial(self._score, with_entropy))
+
+    def _score(
+        self, with_entropy: bool, model: Any, trl_head: Callable[..., Any], labels: Tensor, **inputs: Any
+    ) -> FusedCausalLMOutput:
+        """Outputs are `(B, S - 1)`, and 0 where the next token has no label."""
+        given = {name: value for name, value in inputs.items() if value is not None}
+        packed = None
+        if self.packed and given.keys() <= _PACKABLE_INPUTS:
+            packed = pack(given["input_ids"], given["attention_mask"], labels)
+        if packed is None and self.head is None:
+            return trl_head(labels=labels, **inputs)
+
+        targets = labels.roll(-1, dims=1)
+        targets[:, -1] = IGNORED
+        places = torch.arange(labels.numel(), device=labels.device).view_as(labels)
+        if packed is not None:
+            places = packed.source[None]
+            targets = targets.take(places).masked_fill(~packed.predicts, IGNORED)
+            if "support_ids" in given:
+                given["support_ids"] = given["support_ids"].roll(-1, dims=1).flatten(0, 1)[places]
+            given |= {
+                "input_ids": given["input_ids"].take(places),
+                "position_ids": packed.positions[None],
+                "packed_rows": packed.rows,
+                # transformers takes a mask of four dimensions as finished, and so builds none of tokens x tokens.
+                "attention_mask": labels.new_ones(1, 1, 1, 1, dtype=torch.bool),
+            }
+        scored = (targets != IGNORED).nonzero(as_tuple=True)
+        if self.head is None:
+            output = trl_head(shift_labels=targets, **given)
+            values = [None if x is None else x.to(labels.device)[scored] for x in (output.log_probs, output.entropy)]
+        else:
+            weight = model.get_output_embeddings().weight
+            if isinstance(weight, DTensor):  # sharded by FSDP2
+                weight = weight.full_tensor()
+            hidden = model.base_model(**given | {"use_cache": False}).last_hidden_state.to(labels.device)[scored]
+            where = weight.device
+            values = [*self.head(hidden.to(where), weight, targets[scored].to(where), self.temperature, with_entropy)]
+
+        def spread(x: Tensor) -> Tensor:
+            x = x.to(labels.device)
+            return x.new_zeros(labels.numel()).index_put((places[scored],), x).view_as(labels)[:, :-1]
+
+        log_probs, entropy = (None if x is None else spread(x) for x in values)
+        return FusedCausalLMOutput(log_probs=log_probs, entropy=entropy)
+
+
+def route_forward(model: Any) -> None:
+    """Let this instance's forward take the calls of `Path.bind`. DDP's and FSDP's hooks then run as for any call."""
+    trl_forward = model.forward
+
+    @functools.wraps(type(model).forward)  # `generate` checks its arguments against the signature
+    def forward(self: Any, *args: Any, fused_lm_head: bool = False, scoring: Any = None, **kwargs: Any) -> Any:
+        if fused_lm_head:
+            trl_head = functools.partial(trl_forward.__func__, self, *args, fused_lm_head=True)
+            return trl_head(**kwargs) if scoring is None else scoring(self, trl_head, **kwargs)
+        # TRL's forward stays bound to the model that it patched: a deep copy would run the original's weights.
+        return trl_forward(*args, **kwargs) if self is model else type(self).forward(self, *args, **kwargs)
+
+    model.forward = MethodType(forward, model)

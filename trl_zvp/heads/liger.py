@@ -1,0 +1,39 @@
+"""Liger's kernels, behind the signatures of `chunked`. Liger is imported on first use: it installs on Linux only."""
+
+import torch
+from torch import Tensor
+
+# Liger's own chunks are a few tokens for a large vocabulary, which starves the matrix products.
+CHUNK_TOKENS = 1024
+
+
+def loss_and_slope(hidden: Tensor, weight: Tensor, targets: Tensor, with_slope: bool) -> tuple[Tensor, Tensor | None]:
+    """Liger's Triton fused linear cross-entropy. Its autograd wrapper would hide the gradient."""
+    from liger_kernel.ops.fused_linear_cross_entropy import fused_linear_cross_entropy_forward
+
+    losses, slopes = [], []
+    for x, y in zip(hidden.split(CHUNK_TOKENS), targets.split(CHUNK_TOKENS), strict=True):
+        # Triton launches on the current device, which `device_map` may not have given the head.
+        with torch.cuda.device_of(x):
+            loss, _, _, _, slope, *_ = fused_linear_cross_entropy_forward(
+                x,
+                weight,
+                y,
+                reduction="none",
+                compute_gradients=with_slope,
+                weight_requires_grad=False,
+                chunk_mem_const=len(weight),
+            )
+        losses.append(loss)
+        slopes.append(slope)
+    return torch.cat(losses), torch.cat(slopes) if with_slope else None
+
+
+def scaled_cross_entropy(hidden: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Differentiable for both inputs. On Hopper it needs bf16 and `pip install "liger-kernel[cutedsl]"`."""
+    from liger_kernel.ops.fused_linear_scaled_cross_entropy import LigerFusedLinearScaledCrossEntropyFunction
+
+    loss, entropy = LigerFusedLinearScaledCrossEntropyFunction.apply(
+        hidden, weight, targets, 1.0, -100, 1, True, None, torch.float32
+    )
+    return -loss, entropy
