@@ -1,4 +1,4 @@
-"""The LM head alone, forward and backward: Liger, TRL's head, full logits, and the floor of bare matrix products."""
+"""The LM head alone, forward and backward, beside the floor of its bare matrix products."""
 
 import argparse
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from transformers import PretrainedConfig
 from trl.trainer.utils import add_fused_lm_head
 
 from benchmarks.measure import clock, in_fresh_process, peak_mib, print_row, reset_peak
-from trl_zvp.liger_head import device_obstacle, score_tokens
+from trl_zvp.heads.table import HEADS
 
 
 @dataclass(frozen=True)
@@ -19,8 +19,8 @@ class Size:
     device: str
     dtype: torch.dtype
     hidden: int
+    vocabulary: int
     tokens: int
-    vocabulary: int = 151_936
 
 
 class _HeadOnly(torch.nn.Module):
@@ -35,40 +35,36 @@ class _HeadOnly(torch.nn.Module):
         self.get_output_embeddings = lambda: head
 
 
+@torch.no_grad()
 def _floor(hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor) -> None:
-    with torch.no_grad():
-        gradient = torch.zeros_like(weight) if weight.requires_grad else None
-        for chunk in hidden.split(1024):
-            logits = chunk @ weight.T
-            torch.mm(logits, weight)
-            if gradient is not None:
-                gradient.addmm_(logits.T, chunk)
+    gradient = torch.zeros_like(weight) if weight.requires_grad else None
+    buffer = hidden.new_empty(min(len(hidden), 1024 if hidden.is_cuda else 256), len(weight))
+    for chunk in hidden.split(len(buffer)):
+        logits = torch.mm(chunk, weight.T, out=buffer[: len(chunk)])
+        torch.mm(logits, weight)
+        if gradient is not None:
+            gradient.addmm_(logits.T, chunk)
 
 
-def _liger(hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor) -> None:
-    score_tokens(hidden, weight, targets, 1.0)[0].sum().backward()
+def _ours(hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor) -> None:
+    HEADS[hidden.is_cuda, weight.requires_grad](hidden, weight, targets, 1.0)[0].sum().backward()
+
+
+def _liger_scaled(hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor) -> None:
+    HEADS[True, True](hidden, weight, targets, 1.0)[0].sum().backward()
 
 
 def _trl(hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor) -> None:
     model = _HeadOnly(weight)
     add_fused_lm_head(model, outputs=("log_probs", "entropy"))
-    model(hidden[None], labels=targets[None], fused_lm_head=True).log_probs.sum().backward()
+    model(hidden[None], shift_labels=targets[None], fused_lm_head=True).log_probs.sum().backward()
 
 
-def _full_logits(hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor) -> None:
-    log_probs = (hidden @ weight.T).float().log_softmax(dim=1)
-    with torch.no_grad():
-        (log_probs.exp() * log_probs).sum(dim=1)
-    log_probs.gather(1, targets[:, None]).sum().backward()
-
-
-HEADS: dict[str, Callable[..., None]] = {"floor": _floor, "Liger": _liger, "TRL": _trl, "full logits": _full_logits}
+RIVALS: dict[str, Callable[..., None]] = {"floor": _floor, "liger": _ours, "trl": _trl, "Liger's scaled": _liger_scaled}
 
 
 def measure(size: Size, name: str, trained: bool) -> list[tuple[float, float] | None]:
     """Seconds and extra MiB at the usual number of tokens and at ten times that; `None` where it can't run."""
-    if name == "Liger" and device_obstacle(torch.device(size.device), size.dtype, size.hidden):
-        return [None, None]
     place: dict[str, Any] = {"device": size.device, "dtype": size.dtype}
     weight = torch.nn.Parameter(torch.randn(size.vocabulary, size.hidden, **place).mul_(0.02), trained)
 
@@ -77,8 +73,8 @@ def measure(size: Size, name: str, trained: bool) -> list[tuple[float, float] | 
         targets, weight.grad = torch.randint(size.vocabulary, (tokens,), device=size.device), None
         before, start = reset_peak(size.device), clock(size.device)
         try:
-            HEADS[name](hidden, weight, targets)
-        except torch.OutOfMemoryError:
+            RIVALS[name](hidden, weight, targets)
+        except (torch.OutOfMemoryError, ImportError):  # on Hopper, Liger's scaled kernel needs an extra
             return None
         return clock(size.device) - start, peak_mib(size.device) - before
 
@@ -94,11 +90,11 @@ def compare(size: Size) -> None:
     titles = [f"{tokens:,} tokens: {what}" for tokens in (size.tokens, 10 * size.tokens) for what in ("time", "MiB")]
     print_row("weights", "head", *titles, header=True)
     for trained in (False, True):
-        results = {name: in_fresh_process(measure, size, name, trained) for name in HEADS}
+        results = {name: in_fresh_process(measure, size, name, trained) for name in RIVALS}
         for name, row in results.items():
             cells = []
             for own, floor in zip(row, results["floor"], strict=True):
-                cells += [f"{own[0] / floor[0]:.1f}", f"{own[1]:,.0f}"] if own and floor else ["can't run", ""]
+                cells += [f"{own[0] / floor[0]:.2f}", f"{own[1]:,.0f}"] if own and floor else ["can't run", ""]
             print_row("trained" if trained else "frozen", name, *cells)
 
 
@@ -106,4 +102,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks.head", description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     on_cpu = parser.parse_args().device == "cpu"
-    compare(Size("cpu", torch.float32, 576, 384) if on_cpu else Size("cuda", torch.bfloat16, 2048, 4096))
+    compare(
+        Size("cpu", torch.float32, 576, 49_152, 512) if on_cpu else Size("cuda", torch.bfloat16, 2048, 151_936, 4096)
+    )

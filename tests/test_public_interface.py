@@ -33,6 +33,7 @@ SIGNATURES = {
     "last_number_reward": "completions, solution, **_",
 }
 SHARED = {"zvp_correctness_reward": None, "zvp_reward_threshold": 0.0, "entropy_backend": "auto", "max_rollouts": None}
+SHARED |= {"pack_tokens": True, "merge_adapter_for_sampling": False}
 FIELDS = {
     "MonitoredGRPOConfig": SHARED,
     "ZVPConfig": SHARED

@@ -5,7 +5,8 @@ import sys
 import pytest
 import torch
 
-from benchmarks import grading, head, loading, step
+from benchmarks import generation, grading, head, loading, precision, step
+from benchmarks.workload import Work
 from tests.support import TINY
 from trl_zvp import math_reward
 
@@ -15,7 +16,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 @pytest.fixture(autouse=True)
 def in_this_process(monkeypatch):
-    for module in (head, loading, step):
+    for module in (generation, head, loading, step):
         monkeypatch.setattr(module, "in_fresh_process", lambda function, *arguments: function(*arguments))
 
 
@@ -28,20 +29,39 @@ def table(capsys):
 @on_linux
 @pytest.mark.parametrize("device", DEVICES)
 def test_step(capsys, device):
-    step.compare(step.Work(device, 16, TINY, steps=1), repeats=1)
+    step.compare(Work(device, 2, TINY, prompts=1), repeats=1, rival={"per_device_train_batch_size": 4})
     rows = table(capsys)
-    assert [row[0] for row in rows] == ["GRPO", "ZVP", "ZVP / GRPO"]
-    for _, _, whole, *parts, _ in rows[:2]:
-        assert sum(map(float, parts)) == pytest.approx(float(whole), abs=0.02)
+    assert [row[:2] for row in rows] == [["LoRA", "update"], ["LoRA", "step"], ["all", "update"], ["all", "step"]]
+    assert all(float(row[4].split()[0]) > 0 for row in rows)
+
+
+def test_the_workload_has_uneven_lengths():
+    lengths = sorted(Work("cpu", 50).lengths(1))
+    assert (len(lengths), lengths[15] + lengths[16], lengths[-1]) == (32, 100, 200)
+
+
+@on_linux
+@pytest.mark.parametrize("device", DEVICES)
+def test_generation(capsys, device):
+    work = Work(device, 2, TINY, sampled=True, prompts=1)
+    generation.compare(work, ["GRPOTrainer", "merged adapter"])
+    assert [int(row[3]) for row in table(capsys)] == [sum(work.lengths(1))] * 2
 
 
 @on_linux
 @pytest.mark.parametrize("device", DEVICES)
 def test_head(capsys, device):
-    head.compare(head.Size(device, torch.bfloat16, 128, 8, vocabulary=1024))
+    head.compare(head.Size(device, torch.bfloat16, 128, 1024, 8))
     rows = table(capsys)
-    assert [row[1] for row in rows] == 2 * list(head.HEADS)
-    assert all(float(row[2]) > 0 for row in rows if device == "cpu" or row[1] != "Liger")
+    assert [row[1] for row in rows] == 2 * list(head.RIVALS)
+    assert all(float(row[2]) > 0 for row in rows if device == "cpu" or row[1] == "trl")
+
+
+def test_precision(capsys):
+    torch.manual_seed(0)
+    precision.compare(torch.randn(50, 16), torch.randn(200, 16), 0.7)
+    bf16, fp16 = (float(line.split(" | ")[2]) for line in capsys.readouterr().out.splitlines())
+    assert 0 < fp16 < bf16 < 0.1
 
 
 @on_linux

@@ -4,6 +4,7 @@ import json
 import sys
 from pathlib import Path
 
+from tests.heads.test_packing import assert_step_matches
 from tests.reference import reference_change
 from tests.support import (
     MIXED,
@@ -20,6 +21,7 @@ from tests.support import (
 from trl_zvp import DynamicSamplingTrainer, GRESOTrainer, ZVPTrainer, math_reward
 
 HALVES = [1, 1, 0, 0]
+ONE_BY_ONE = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8}
 # name: the trainer, the groups, those of them that are trained on, and the responses on each process
 CASES = {
     "cut group": (ZVPTrainer, [RIGHT, HALVES, WRONG], [0, 1, 2], 6),
@@ -40,6 +42,13 @@ def main(folder):
             expected = reference_change(tiny_model(), [script.groups[script.prompts[row]] for row in kept], {})
             error = relative_error(weight_change(trainer), expected)
             measured[f"{name}, {backend}"] = {"error": error, "log": step_logs(trainer)[0]}
+
+        # One process has a micro-batch that is masked throughout.
+        lora = assert_step_matches(folder / "run", lora=True, entropy_backend=backend, **ONE_BY_ONE)
+        together = assert_step_matches(
+            folder / "run", lora=True, entropy_backend=backend, per_device_train_batch_size=4
+        )
+        measured[f"lora, {backend}"] = [lora.entropy_backend, together.entropy_backend]
 
     def run(checkpoint):
         trainer = make_trainer(folder / "resumed", None, GRESOTrainer, max_steps=3, save_strategy="steps", save_steps=1)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.heads.test_packing import with_lora
 from tests.reference import reference_change
 from tests.support import Script, make_trainer, relative_error, step_logs, tiny_model, weight_change
 from trl_zvp import InputError
@@ -38,6 +39,16 @@ def test_a_step_matches_the_reference(tmp_path, device, backend, shaping):
         relative_error(reference_change(wide_model(), script.groups.values(), changes | {"zvp_alpha": 0}), expected)
         > 0.3
     )
+    assert relative_error(weight_change(trainer), expected) < 0.05
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_a_lora_step_matches_the_reference(tmp_path, device, backend, precision):
+    script, model = Script(lengths=(8, 30)), with_lora(wide_model())
+    expected = reference_change(model, script.groups.values(), {"temperature": 0.7})
+    changes = {"use_cpu": device == "cpu", precision: True, "entropy_backend": backend, "temperature": 0.7}
+    trainer = make_trainer(tmp_path, script, model=model, **changes)
+    assert trainer.path.packed and trainer.entropy_backend == backend.replace("auto", "liger")
     assert relative_error(weight_change(trainer), expected) < 0.05
 
 

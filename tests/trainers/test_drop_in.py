@@ -68,11 +68,13 @@ def test_without_shaping_it_is_grpo(tmp_path, loss_type, situation):
     ],
 )
 def test_sampled_runs_are_grpos_too(tmp_path, changes, lora):
-    def run(*classes):
+    def run(*classes, **ours):
         extra = {} if lora is None else {"peft_config": LoraConfig(target_modules=["q_proj", "up_proj"], **lora)}
-        return weight_change(make_trainer(tmp_path, None, *classes, extra=extra, max_steps=2, **changes))
+        return weight_change(make_trainer(tmp_path, None, *classes, extra=extra, max_steps=2, **changes | ours))
 
-    assert relative_error(run(MonitoredGRPOTrainer), run(GRPOTrainer, GRPOConfig)) < 1e-4
+    # Packed tokens draw other dropout masks.
+    packing = "lora_dropout" not in (lora or {})
+    assert relative_error(run(MonitoredGRPOTrainer, pack_tokens=packing), run(GRPOTrainer, GRPOConfig)) < 1e-4
 
 
 def test_a_plain_config_gives_the_defaults(tmp_path):
@@ -259,3 +261,4 @@ def test_auto_logs_its_choice(tmp_path, caplog):
     with caplog.at_level(logging.INFO, logger="trl_zvp"):
         assert make_trainer(tmp_path).entropy_backend == "liger"
     assert "Entropy back end: liger" in caplog.text
+    assert "Backbone: real tokens, each prompt once" in caplog.text

@@ -7,7 +7,7 @@ from transformers import AutoModelForImageTextToText, LlavaConfig
 from trl import GRPOConfig, GRPOTrainer
 
 from tests.support import TINY, Script, make_trainer, relative_error, tiny_model, weight_change
-from trl_zvp import InputError, liger_head
+from trl_zvp import InputError
 
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 IMAGE_TOKEN = 2
@@ -81,17 +81,3 @@ def test_an_adapter_on_the_head_is_never_read_around(tmp_path):
     for classes in [(GRPOTrainer, GRPOConfig), ()]:
         with pytest.raises(ValueError, match="lm_head"):
             make_trainer(tmp_path, Script(), *classes, **lora(target_modules=["q_proj", "lm_head"]))
-
-
-def test_a_kernel_that_doesnt_run_leaves_auto_working(tmp_path, monkeypatch):
-    """As on Hopper without Liger's extra."""
-
-    def missing_extra(*_):
-        raise ImportError("No module named 'cutlass'")
-
-    monkeypatch.setattr(liger_head, "score_tokens", missing_extra)
-    trainer = make_trainer(tmp_path, Script())
-    assert trainer.entropy_backend == "trl"
-    assert weight_change(trainer).norm() > 0
-    with pytest.raises(InputError, match="cutedsl"):
-        make_trainer(tmp_path, Script(), entropy_backend="liger")

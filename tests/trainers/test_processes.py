@@ -49,6 +49,11 @@ def test_logs_are_global(ranks, case, right, wrong, rollouts):
     assert first["rollouts"] == rollouts
 
 
+@pytest.mark.parametrize("backend", ["liger", "trl"])
+def test_lora_with_masked_and_one_token_responses_matched_the_reference(ranks, backend):
+    assert [rank[f"lora, {backend}"] for rank in ranks] == [[backend] * 2] * 2
+
+
 def test_resume(ranks):
     assert [rank["resume error"] for rank in ranks] == [0, 0]
 

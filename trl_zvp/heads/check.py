@@ -15,7 +15,7 @@ _NAMES = ("log-probabilities", "entropies", "gradients", "gradients of the head"
 
 
 def path_fault(path: Path, model: Any, half_precision: bool) -> str | None:
-    """What goes wrong on `path` for a routed model, or `None`. Weights, gradients and random states stay as they are."""
+    """What goes wrong on `path` for a routed model, or `None`. It changes no weight, gradient or random state."""
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:

@@ -15,11 +15,11 @@ from trl_zvp.config import MonitoredGRPOConfig
 from trl_zvp.groups import GroupKind
 from trl_zvp.metrics import problem_scores
 from trl_zvp.rollouts import Rollouts
-from trl_zvp.trainers.tuned import TunedTrainer
 from trl_zvp.trainers.correctness import find_correctness_column, weighted_total
 from trl_zvp.trainers.publishing import PublishingTrainer
 from trl_zvp.trainers.resumable import ResumableTrainer
 from trl_zvp.trainers.token_stats import ScoredBatch, TokenStats
+from trl_zvp.trainers.tuned import TunedTrainer
 
 Constructor = TypeVar("Constructor", bound=Callable[..., None])
 
