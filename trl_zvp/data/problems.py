@@ -10,7 +10,7 @@ from datasets import Dataset, concatenate_datasets
 
 from trl_zvp.data.columns import ANSWER_COLUMNS, PROBLEM_COLUMNS, find_column, read_column
 from trl_zvp.data.sources import ORIGINAL_DAPO, hub_source, open_source
-from trl_zvp.data.templates import Template, make_prompt, remember_template, resolve_template
+from trl_zvp.data.templates import Template, make_prompt, resolve_template
 from trl_zvp.errors import InputError, ZVPWarning, require_count
 from trl_zvp.grading.extract import gold_answer
 from trl_zvp.grading.reward import is_readable
@@ -26,7 +26,7 @@ class Problems:
     rows: list[int]  # their places in the source
     problems: list[Any]
     solutions: list[str] | None
-    extras: Dataset | None
+    extras: Dataset  # with the problem's own column, from which `infer_template` works
 
     def with_template(self, template: Template) -> Dataset:
         """The data set for a trainer."""
@@ -35,10 +35,7 @@ class Problems:
         if self.solutions is not None:
             columns["solution"] = self.solutions
         data = Dataset.from_dict(columns)
-        if self.extras is not None:
-            data = concatenate_datasets([data, self.extras], axis=1)
-        remember_template(data, template)
-        return data
+        return concatenate_datasets([data, self.extras], axis=1)
 
 
 def load_problems(
@@ -106,6 +103,8 @@ def read_problems(
         data = open_source(
             name, split, config_name, lambda row: bool(find_column(row, problem_column, PROBLEM_COLUMNS))
         )
+    if not len(data):
+        raise InputError(f"{name} has no rows. Columns found: {data.column_names}.")
     if deduplicate is None:
         deduplicate = (hub_source(name) or [name])[0] == ORIGINAL_DAPO
 
@@ -124,17 +123,15 @@ def read_problems(
     if math_answers and solutions is not None:
         _report_unreadable(f"{name}, column {answer_name!r}", {row: solutions[row] for row in rows}, data.column_names)
 
-    # A reserved column is dropped only where the result holds all that it held.
-    replaced = {problem_name, answer_name if solutions == answers else None}.intersection(_RESERVED)
-    extras = data.remove_columns(list(replaced))
+    extras = data.remove_columns(["solution"] if answer_name == "solution" and solutions == answers else [])
     extras = extras.rename_columns({c: f"original_{c}" for c in extras.column_names if c in _RESERVED})
-    if extras.column_names and len(rows) < len(data):
+    if len(rows) < len(data):
         extras = extras.select(rows, keep_in_memory=True).flatten_indices(keep_in_memory=True)
     return Problems(
         rows,
         [problems[row].strip() if isinstance(problems[row], str) else problems[row] for row in rows],
         None if solutions is None else [solutions[row] for row in rows],
-        extras if extras.column_names else None,
+        extras,
     )
 
 

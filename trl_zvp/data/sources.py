@@ -3,53 +3,44 @@
 import csv
 import json
 import re
-import shutil
-import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import datasets
-from datasets import Dataset, DatasetDict, Features, Value
+import pyarrow as pa
+from datasets import Dataset, DatasetDict
+from pyarrow import parquet
 
 from trl_zvp.errors import InputError
 
-
-class HubSource(NamedTuple):
-    id: str
-    split: str
-
-
 ORIGINAL_DAPO = "BytedTsinghua-SIA/DAPO-Math-17k"
 SHORT_NAMES = {
-    "math": HubSource("DigitalLearningGmbH/MATH-lighteval", "train"),
-    "dapo-math-17k": HubSource("open-r1/DAPO-Math-17k-Processed", "train"),
-    "dapo-math-17k-original": HubSource(ORIGINAL_DAPO, "train"),
-    "numinamath-cot": HubSource("AI-MO/NuminaMath-CoT", "train"),
-    "minerva": HubSource("math-ai/minervamath", "test"),
-    "amc23": HubSource("math-ai/amc23", "test"),
-    "math500": HubSource("HuggingFaceH4/MATH-500", "test"),
-    "aime24": HubSource("HuggingFaceH4/aime_2024", "train"),
-    "aime25": HubSource("math-ai/aime25", "test"),
-    "olympiadbench": HubSource("math-ai/olympiadbench", "test"),
+    "math": ("DigitalLearningGmbH/MATH-lighteval", "train"),
+    "dapo-math-17k": ("open-r1/DAPO-Math-17k-Processed", "train"),
+    "dapo-math-17k-original": (ORIGINAL_DAPO, "train"),
+    "numinamath-cot": ("AI-MO/NuminaMath-CoT", "train"),
+    "minerva": ("math-ai/minervamath", "test"),
+    "amc23": ("math-ai/amc23", "test"),
+    "math500": ("HuggingFaceH4/MATH-500", "test"),
+    "aime24": ("HuggingFaceH4/aime_2024", "train"),
+    "aime25": ("math-ai/aime25", "test"),
+    "olympiadbench": ("math-ai/olympiadbench", "test"),
 }
-_TABLES, _JSON = (".csv", ".tsv"), (".jsonl", ".json", ".ndjson")
-_FORMATS = (*_JSON, *_TABLES, ".parquet")
+_FORMATS = (".jsonl", ".json", ".ndjson", ".csv", ".tsv", ".parquet")
 
 
-def hub_source(source: str) -> HubSource | None:
-    """What a short name stands for. A local file of that name comes first; a folder only if it is a saved data set."""
+def hub_source(source: str) -> tuple[str, str] | None:
+    """A short name's id and split. A local file of that name comes first; a folder only if it is a saved data set."""
     return None if Path(source).is_file() or _is_saved(Path(source)) else SHORT_NAMES.get(source.lower())
 
 
 def open_source(source: str, split: str | None, config: str | None, is_header: Callable[[list[str]], bool]) -> Dataset:
     """Read `source`. `is_header` tells whether a table's row names the wanted columns."""
     path = Path(source).expanduser()
-    known = hub_source(source)
-    with _explained(source):
-        if known:
-            return datasets.load_dataset(known.id, config, split=split or known.split)
+    try:
+        if known := hub_source(source):
+            return datasets.load_dataset(known[0], config, split=split or known[1])
         if path.is_file() and split not in (None, "train"):
             raise InputError(f"{source} is one file, so it has no split {split!r}. Name that split's own file.")
         if path.is_file():
@@ -59,6 +50,12 @@ def open_source(source: str, split: str | None, config: str | None, is_header: C
         is_hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) and not path.parent.is_dir()
         if path.is_dir() or (is_hub_id and path.suffix.lower() not in _FORMATS):
             return _one_split(datasets.load_dataset(source, config, split=split), None, source)
+    except InputError:
+        raise
+    except UnicodeError as error:
+        raise InputError(f"{source} is not UTF-8 text ({error}). Save it as UTF-8.") from error
+    except Exception as error:  # datasets passes on whatever Arrow, pandas or the network raised
+        raise InputError(f"Can't read {source}: {str(error.__cause__ or error).strip()}") from error
     raise InputError(
         f"{source}: no such file. Give a file ({', '.join(_FORMATS)}), a saved data set, a Hub id, or one of: "
         f"{', '.join(SHORT_NAMES)}."
@@ -78,123 +75,68 @@ def _one_split(data: Dataset | DatasetDict, split: str | None, source: str) -> D
     return data[split]
 
 
-@contextmanager
-def _explained(source: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except UnicodeError as error:
-        raise InputError(f"{source} is not UTF-8 text ({error}). Save it as UTF-8.") from error
-    except Exception as error:  # datasets passes on whatever Arrow, pandas or the network raised
-        raise InputError(f"Can't read {source}: {str(error.__cause__ or error).strip()}") from error
-
-
 def _read_file(path: Path, is_header: Callable[[list[str]], bool]) -> Dataset:
+    """The readers of datasets change answers ("025" becomes 25) and mend broken rows in silence. Python's don't."""
     suffix = path.suffix.lower()
     if suffix not in _FORMATS:
         raise InputError(f"{path}: can't read {suffix or 'extensionless'} files. Use {', '.join(_FORMATS)}.")
-    if path.stat().st_size == 0:
+    if suffix == ".parquet":
+        return Dataset(parquet.read_table(path))
+    if not (text := path.read_text(encoding="utf-8-sig")).strip():
         raise InputError(f"{path} is empty.")
-    if suffix in _JSON:
-        return _read_json(path)
-    # A copy under a plain name, since datasets takes [ and * in a name for a pattern. No cache, so no stale result.
-    with tempfile.TemporaryDirectory() as scratch:
-        copy, options = Path(scratch, f"data{suffix}"), {"cache_dir": scratch, "keep_in_memory": True}
-        if suffix in _TABLES:
-            return _read_table(path, copy, is_header, options)
-        return Dataset.from_parquet(str(shutil.copy(path, copy)), **options)
+    columns = _read_json(path, text) if "json" in suffix else _read_table(path, text, is_header)
+    return Dataset.from_dict({name: _to_arrow(values) for name, values in columns.items()})
 
 
-def _read_table(path: Path, copy: Path, is_header: Callable[[list[str]], bool], options: dict[str, Any]) -> Dataset:
-    lines = path.read_text(encoding="utf-8-sig").split("\n")
-    skipped, separator, names = _find_header(path, lines[:20], is_header)
-    _check_rows(path, lines, skipped, separator, names)
-    copy.write_text("\n".join(lines[skipped:]), encoding="utf-8")
-    # Spreadsheets leave columns without a name at the edges.
-    names = [name or f"column_{index + 1}" for index, name in enumerate(names)]
-    as_text = Features({name: Value("string") for name in names})
-    return Dataset.from_csv(
-        str(copy), sep=separator, header=0, names=names, index_col=False, features=as_text, na_filter=False, **options
-    )
-
-
-def _find_header(path: Path, lines: list[str], is_header: Callable[[list[str]], bool]) -> tuple[int, str, list[str]]:
-    """The number of lines above the header, the separator, and the column names."""
-    rows = [
-        (number, separator, [cell.strip() for cell in next(csv.reader([line], delimiter=separator), [])])
-        for number, line in enumerate(lines)
+def _read_table(path: Path, text: str, is_header: Callable[[list[str]], bool]) -> dict[str, list[Any]]:
+    csv.field_size_limit(2**31 - 1)
+    lines = re.findall(".*\n", text + "\n")
+    heads = [
+        (number, separator, [cell.strip() for cell in next(csv.reader([line], delimiter=separator))])
+        for number, line in enumerate(lines[:20])
         for separator in ("\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|")
     ]
-    filled = [row for row in rows if any(row[2])]
-    if not filled:
-        raise InputError(f"{path} is empty.")
     # A title fills one cell, whatever it says. Without a known header, the caller can say which columns there are.
-    candidates = [row for row in filled if is_header(row[2])] or filled
-    return next((row for row in candidates if sum(map(bool, row[2])) > 1), candidates[0])
-
-
-def _check_rows(path: Path, lines: list[str], skipped: int, separator: str, names: list[str]) -> None:
-    """pandas pads a short row, drops the end of a long one and mends stray quotes, all in silence."""
+    skipped, separator, names = max(heads, key=lambda head: (is_header(head[2]), min(sum(map(bool, head[2])), 2)))
     if twice := {name for name in names if name and names.count(name) > 1}:
         raise InputError(f"{path} has more than one column named {twice.pop()!r}. Columns found: {names}.")
-    csv.field_size_limit(2**31 - 1)
-    reader = csv.reader((line + "\n" for line in lines[skipped:]), delimiter=separator, strict=True)
-    rows, line = 0, skipped + 1
+    reader = csv.reader(lines[skipped + 1 :], delimiter=separator, strict=True)
+    rows, line = [], skipped + 2
     try:
         for cells in reader:
-            if any(cell.strip() for cell in cells):
-                rows += 1
-                if any(names[len(cells) :]) or any(cells[len(names) :]):
-                    raise csv.Error(f"it has {len(cells)} cells, and the header {len(names)}")
-            line = skipped + reader.line_num + 1
+            if "".join(cells).strip() and (any(names[len(cells) :]) or any(cells[len(names) :])):
+                raise csv.Error(f"it has {len(cells)} cells, and the header {len(names)}")
+            if len(cells) > 1 or "".join(cells).strip():
+                rows.append(cells + [""] * (len(names) - len(cells)))
+            line = skipped + reader.line_num + 2
     except csv.Error as error:
         raise InputError(
             f"{path}, line {line}: {error}. Put a cell that holds {separator!r} or a quote in double quotes, and "
             f"double the quotes inside it. Columns found: {names}."
         ) from error
-    if rows < 2:
-        raise InputError(f"{path} has a header but no rows. Columns found: {names}.")
+    # Spreadsheets leave columns without a name at the edges.
+    return {name or f"column_{index + 1}": [row[index] for row in rows] for index, name in enumerate(names)}
 
 
-def _read_json(path: Path) -> Dataset:
-    """`Dataset.from_json` changes answers: "025" beside 7 becomes 25, "2024-01-02" a date, and floats lose digits."""
-    rows = _json_rows(path)
-    if not any(rows):
-        raise InputError(f"{path} has no rows.")
-    return Dataset.from_list(_one_type(rows), on_mixed_types="use_json")
-
-
-def _json_rows(path: Path) -> list[dict[str, Any]]:
-    text = path.read_text(encoding="utf-8-sig")
-    decoder, space = json.JSONDecoder(), re.compile(r"\s*")
+def _read_json(path: Path, text: str) -> dict[str, list[Any]]:
+    decoder, start, position = json.JSONDecoder(), re.compile(r"\S"), 0
     rows: list[Any] = []
-    position = 0
-    while (position := space.match(text, position).end()) < len(text):  # type: ignore[union-attr]
+    while found := start.search(text, position):
         try:
-            value, position = decoder.raw_decode(text, position)
+            value, position = decoder.raw_decode(text, found.start())
         except json.JSONDecodeError as error:
-            line = error.lineno if text[position] == "[" else text.count("\n", 0, position) + 1
-            found = f" Columns found: {list(rows[0])}." if rows and isinstance(rows[0], dict) else ""
-            raise InputError(f"{path}, line {line}: not valid JSON ({error.msg}).{found}") from error
+            line = error.lineno if found[0] == "[" else text.count("\n", 0, found.start()) + 1
+            columns = f" Columns found: {list(rows[0])}." if rows and isinstance(rows[0], dict) else ""
+            raise InputError(f"{path}, line {line}: not valid JSON ({error.msg}).{columns}") from error
         rows += value if isinstance(value, list) else [value]
     for number, row in enumerate(rows, 1):
         if not isinstance(row, dict):
             raise InputError(f"{path}, row {number}: expected an object with named fields, found {str(row)[:40]!r}.")
-    return rows
+    return {name: [row.get(name) for row in rows] for name in dict.fromkeys(name for row in rows for name in row)}
 
 
-def _one_type(values: list[Any]) -> list[Any]:
-    """Give all objects the same fields. A field that mixes numbers with text, or holds a huge integer, becomes text."""
-    kinds = {type(value) for value in values} - {type(None)}
-    if kinds == {dict}:
-        names = dict.fromkeys(name for value in values for name in value or ())
-        fields = {name: _one_type([(value or {}).get(name) for value in values]) for name in names}
-        return [None if v is None else {name: fields[name][i] for name in names} for i, v in enumerate(values)]
-    if kinds == {list}:
-        items = iter(_one_type([item for value in values for item in value or ()]))
-        return [value and [next(items) for _ in value] for value in values]
-    huge = any(type(value) is int and abs(value) >= 2**53 for value in values)
-    if kinds <= {str, int, float} and (huge or (str in kinds and len(kinds) > 1)):
-        return [value if value is None else str(value) for value in values]
-    return values
+def _to_arrow(values: list[Any]) -> pa.Array:
+    try:
+        return pa.array(values)
+    except (pa.ArrowException, OverflowError):  # the values have no one type
+        return pa.array([json.dumps(str(v) if type(v) in (int, float) else v) for v in values], pa.json_())

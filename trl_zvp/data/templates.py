@@ -1,16 +1,17 @@
 """Turn a problem into a prompt."""
 
-import json
+from contextlib import suppress
+from operator import eq
 from typing import Any
 
 from datasets import Dataset
 
+from trl_zvp.data.columns import PROBLEM_COLUMNS
 from trl_zvp.errors import InputError
 
 Messages = list[dict[str, Any]]
 Template = str | Messages
 
-_MARK = "trl-zvp prompt template: "
 _INSTRUCTION = "Work through it step by step, and put the final answer in \\boxed{}."
 TEMPLATES: dict[str, Template] = {
     "chat": [{"role": "user", "content": f"{{problem}}\n\n{_INSTRUCTION}"}],
@@ -47,20 +48,33 @@ def make_prompt(problem: str | Messages, template: Template) -> str | Messages:
         problem = "\n\n".join(message["content"] for message in problem)
         if template == TEMPLATES["base"]:
             return problem + "\n"
+    return _replace(template, "{problem}", problem)
+
+
+def _replace(template: Template, old: str, new: str) -> Template:
     if isinstance(template, str):
-        return template.replace("{problem}", problem)
-    return [{**message, "content": message["content"].replace("{problem}", problem)} for message in template]
+        return template.replace(old, new)
+    return [{**message, "content": message["content"].replace(old, new)} for message in template]
 
 
-def remember_template(data: Dataset, template: Template) -> None:
-    """Note the template in the data set's description, which survives `select`, `shuffle` and `map`."""
-    data.info.description = _MARK + json.dumps(template)
-
-
-def remembered_template(data: object) -> Template | None:
-    """The template that `load_problems` made this data set's prompts with, if it did."""
-    description = getattr(data, "description", None) or ""
-    return json.loads(description.removeprefix(_MARK).splitlines()[0]) if description.startswith(_MARK) else None
+def infer_template(data: Any) -> Template | None:
+    """The template that turns another column of `data` into its `prompt` column in every row, if there is one."""
+    if not isinstance(data, Dataset) or "prompt" not in data.column_names or not len(data):
+        return None
+    data = data.with_format(None)
+    first, prompts = data[0], data["prompt"][:]
+    names = sorted(first.keys() - {"prompt", "solution"}, key=lambda n: (n not in PROBLEM_COLUMNS, -len(str(first[n]))))
+    for name in (name for name in names if isinstance(first[name], str | list)):
+        problems = [cell.strip() if isinstance(cell, str) else cell for cell in data[name][:]]
+        # The longest problem is the least likely to also occur in the template's own words.
+        problem, prompt = max(zip(problems, prompts, strict=True), key=lambda pair: len(str(pair[0])))
+        with suppress(TypeError, KeyError, AttributeError):  # a column of something else than problems
+            text = str(make_prompt(problem, "{problem}\n"))[:-1]
+            for template in (*TEMPLATES.values(), _replace(prompt, text, "{problem}")):
+                made = (make_prompt(problem, template) for problem in problems)
+                if "{problem}" in str(template) and all(map(eq, made, prompts)):
+                    return template
+    return None
 
 
 def choose_template(template: Template, tokenizer: Any, is_math: bool = True) -> Template:

@@ -7,7 +7,7 @@ from trl import GRPOTrainer
 
 from trl_zvp import hub
 from trl_zvp.config import MonitoredGRPOConfig
-from trl_zvp.data.templates import remembered_template
+from trl_zvp.data.templates import infer_template
 from trl_zvp.records import RUN_FILE, TEMPLATE_FILE, write_record
 
 
@@ -51,7 +51,7 @@ class PublishingTrainer(GRPOTrainer):
     def _save(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
         hub.keep_tokens_out_of_pickles(self.args)
         super()._save(output_dir, *args, **kwargs)
-        if self.args.should_save and (template := remembered_template(self.train_dataset)):
+        if self.args.should_save and (template := infer_template(self.train_dataset)):
             record = {"template": template, "chat_template_kwargs": self.chat_template_kwargs}
             write_record(Path(output_dir or self.args.output_dir, TEMPLATE_FILE), record)
 
