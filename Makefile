@@ -5,16 +5,26 @@ TORCH ?= torch==2.13.0
 DEMO_DIR ?= runs/demo
 # The lowest versions that setup.cfg allows.
 OLDEST = trl==1.16.0 transformers==5.23.0 peft==0.20.0 accelerate==1.12.0 datasets==4.7.0
+QUICK = tests/method tests/sampling tests/test_config.py tests/trainers/test_private_names.py \
+	tests/trainers/test_zvp_reference.py tests/trainers/test_combinations.py
 
 PIP = $(VENV)/bin/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test lint test-oldest
+.PHONY: demo test test-quick test-hooks-oldest lint test-oldest
 
 demo: $(VENV)/.has-package
 	$(VENV)/bin/python -m trl_zvp demo --output_dir $(DEMO_DIR)
 
 test: $(VENV)/.has-dev
 	$(VENV)/bin/python -m pytest -n 2 --dist loadgroup $(TESTS)
+
+test-quick: $(VENV)/.has-dev
+	$(VENV)/bin/python -m pytest -q -n 2 $(QUICK)
+
+# The private names and the reference steps on the oldest TRL and transformers, laid over the main environment.
+test-hooks-oldest: $(VENV)/.has-dev
+	$(PIP) --no-deps --upgrade --target $(VENV)/oldest $(wordlist 1,2,$(OLDEST))
+	PYTHONPATH=$(VENV)/oldest $(VENV)/bin/python -m pytest -q tests/trainers/test_private_names.py tests/method/test_rules.py
 
 lint: $(VENV)/.has-dev
 	$(VENV)/bin/python -m ruff check .

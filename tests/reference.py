@@ -33,7 +33,18 @@ def grpo_advantages(group, format_weight):
     return [0.0 if total(r) is None else (total(r) - mean) / (std + 1e-4) for r in group]
 
 
+def rival_advantages(group, rule):
+    rewards = [r.correctness for r in group if r.correctness is not None]
+    if rule == "ngrpo":
+        mean, scale = statistics.mean([*rewards, 1]), statistics.stdev([*rewards, 1])
+    else:
+        mean = scale = statistics.mean(rewards)
+    return [0.0 if r.correctness is None else (r.correctness - mean) / (scale + 1e-6) for r in group]
+
+
 def shaped_term(group, response, entropy, t, s):
+    if s.get("advantage_rule", "zvp") != "zvp":
+        return 0.0
     scored = [r.correctness for r in group if r.correctness is not None]
     if response.correctness is None or len(scored) < 2 or len(set(scored)) > 1:
         return 0.0
@@ -55,7 +66,10 @@ def reference_change(model, groups, s, format_weight=None, updates=None, correct
     model = copy.deepcopy(model).cpu().double().eval()
     temperature, beta = s.get("temperature", 1.0), s.get("beta", 0.0)
     low, high = 1 - s.get("epsilon", 0.2), 1 + s.get("epsilon_high", s.get("epsilon", 0.2))
-    rows = [(g, r, a) for g in groups for r, a in zip(g, grpo_advantages(g, format_weight), strict=True)]
+    rule, rows = s.get("advantage_rule"), []
+    for g in groups:
+        advantages = rival_advantages(g, rule) if rule in ("ngrpo", "maxrl") else grpo_advantages(g, format_weight)
+        rows += [(g, r, a) for r, a in zip(g, advantages, strict=True)]
     everything = [r for _, r, _ in rows]
     tokens = sum(sum(r.trained) for r in everything)
     first = {id(r): [p.item() for p in score(model, r, temperature)[0]] for r in everything}

@@ -1,16 +1,23 @@
 """The trainers' settings."""
 
-from dataclasses import KW_ONLY, dataclass, field, fields
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
 import torch
 from trl import GRPOConfig
+from trl.trainer.utils import get_callable_name
 
-from trl_zvp.advantages import ENTROPY_PEAKS, SHAPINGS
+from trl_zvp.choices import CHOICES, Method
 from trl_zvp.errors import InputError, require_choice, require_count, require_number
-from trl_zvp.skipping import P_RANGE
+from trl_zvp.method.rules.zvp import ENTROPY_PEAKS, SHAPINGS
+from trl_zvp.sampling.prompts.greso import P_RANGE
 
 ENTROPY_BACKENDS = ("auto", "liger", "trl")
+_CHOICES = {"entropy_backend": ENTROPY_BACKENDS, "zvp_shaping": SHAPINGS, "zvp_entropy_peak": ENTROPY_PEAKS}
+_RANGES: dict[str, tuple[float, ...]] = dict.fromkeys(["zvp_alpha", "zvp_positive_weight", "zvp_negative_weight"], (0,))
+_RANGES |= dict.fromkeys(["greso_p_step", "greso_target_easy", "greso_target_hard"], (0, 1))
+_RANGES |= dict.fromkeys(["greso_p_easy", "greso_p_hard"], P_RANGE)
 
 
 def setting(default: Any, help: str) -> Any:
@@ -18,9 +25,32 @@ def setting(default: Any, help: str) -> Any:
     return field(default=default, metadata={"help": help})
 
 
+class _RuleName(str):
+    """Stands for a user's function in the config, which the Trainer pickles and logs. It is pickled as plain text."""
+
+    function: Callable[..., Any]
+
+    def __new__(cls, function: Callable[..., Any]) -> Self:
+        name = super().__new__(cls, f"{function.__module__}:{get_callable_name(function)}")
+        name.function = function
+        return name
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return str, (str(self),)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+
 @dataclass
 class MonitoredGRPOConfig(GRPOConfig):
-    """`GRPOConfig` with the settings that all of this package's trainers share."""
+    """`GRPOConfig` with this package's settings. Each trainer's config has them all, so that methods combine."""
+
+    advantage_rule: Callable[..., Any] | str | None = setting(
+        None, f"{', '.join(CHOICES['advantage_rule'])}, a function, or 'file.py:function'. Unset: the method's."
+    )
+    prompt_selection: str | None = setting(None, f"{', '.join(CHOICES['prompt_selection'])}. Unset: the method's.")
+    tied_groups: str | None = setting(None, f"{', '.join(CHOICES['tied_groups'])}. Unset: the method's.")
 
     zvp_correctness_reward: str | None = setting(
         None,
@@ -36,11 +66,36 @@ class MonitoredGRPOConfig(GRPOConfig):
         "Stop after this many sampled responses, with the learning-rate schedule spread over them. Overrides "
         "num_train_epochs.",
     )
-    # Keyword-only, so that the fields of subclasses keep their positions.
-    _: KW_ONLY
     pack_tokens: bool = setting(True, "Run real tokens only, and each prompt once for its group, where that is exact.")
     merge_adapter_for_sampling: bool = setting(
         False, "Sample from a copy of the weights with LoRA merged in. Faster, but the same seed gives other samples."
+    )
+
+    zvp_alpha: float = setting(0.1, "Scale of the shaped term. 0 is GRPO.")
+    zvp_positive_weight: float = setting(1.0, "Multiplies alpha in all-right groups. 0 turns that side off.")
+    zvp_negative_weight: float = setting(1.0, "Multiplies alpha in all-wrong groups. 0 turns that side off.")
+    zvp_shaping: str = setting(
+        "asymmetric", "'asymmetric': +H and -(max H - H). 'symmetric': +H and -H. 'constant': +1 and -1."
+    )
+    zvp_entropy_peak: str = setting(
+        "response",
+        "The maximum in the all-wrong formula: over the whole 'response' (the paper), or the 'running' one up to "
+        "each token, which doesn't reward stopping early.",
+    )
+
+    max_sampling_rounds: int = setting(
+        100, "Rounds of rollouts allowed for one batch. Past it, training saves a checkpoint and stops with an error."
+    )
+    fill_after_rounds: int = setting(
+        2, "With tied_groups='fill': rounds of rollouts before tied groups fill the batch."
+    )
+    greso_p_easy: float = setting(0.5, "First chance of rolling out a prompt again after one all-right group.")
+    greso_p_hard: float = setting(0.5, "First chance of rolling out a prompt again after one all-wrong group.")
+    greso_p_step: float = setting(0.01, "How far both chances move with each batch after the first epoch.")
+    greso_target_easy: float = setting(1 / 12, "Share of all-right groups that the adaptation aims at.")
+    greso_target_hard: float = setting(1 / 6, "Share of all-wrong groups that the adaptation aims at.")
+    greso_min_round_size: int | None = setting(
+        None, "Fewest prompts in a round. Unset: 64, or the prompts in a rollout batch if that is fewer."
     )
 
     def __post_init__(self) -> None:
@@ -51,9 +106,9 @@ class MonitoredGRPOConfig(GRPOConfig):
         self.apply_rollout_budget()
 
     @classmethod
-    def adopt(cls, args: GRPOConfig) -> Self:
+    def adopt(cls, args: GRPOConfig) -> "MonitoredGRPOConfig":
         """View any `GRPOConfig` as this class. Settings that it lacks have their defaults."""
-        if isinstance(args, cls):
+        if isinstance(args, MonitoredGRPOConfig):
             return args
         # TRL's __post_init__ can't run twice. Sharing the state also keeps later changes to `args` in effect.
         adopted = object.__new__(cls)
@@ -63,9 +118,19 @@ class MonitoredGRPOConfig(GRPOConfig):
     def validate(self) -> None:
         """Raise `InputError` for a setting outside its valid values."""
         require_number("zvp_reward_threshold", self.zvp_reward_threshold)
-        require_choice("entropy_backend", self.entropy_backend, ENTROPY_BACKENDS)
-        if self.max_rollouts is not None:
-            require_count("max_rollouts", self.max_rollouts)
+        for name, choices in _CHOICES.items():
+            require_choice(name, getattr(self, name), choices)
+        for name, limits in _RANGES.items():
+            require_number(name, getattr(self, name), *limits)
+        for name in ("max_sampling_rounds", "fill_after_rounds", "max_rollouts", "greso_min_round_size"):
+            if getattr(self, name) is not None:
+                require_count(name, getattr(self, name))
+        if callable(self.advantage_rule):
+            self.advantage_rule = _RuleName(self.advantage_rule)
+        for kind, table in CHOICES.items():
+            value = getattr(self, kind)
+            if value is not None and (kind != "advantage_rule" or str(value).isidentifier()):
+                require_choice(kind, value, table)
 
     def apply_rollout_budget(self) -> None:
         """Lower `max_steps` to the number of updates that `max_rollouts` pays for when no group is dropped."""
@@ -85,62 +150,21 @@ class MonitoredGRPOConfig(GRPOConfig):
         """The values in `args` of the settings that this class adds to `GRPOConfig`."""
         return {f.name: getattr(args, f.name) for f in fields(cls) if f.name not in GRPOConfig.__dataclass_fields__}
 
+    def settings_of(self, method: Method) -> dict[str, Any]:
+        """`own_settings` without those of the parts that `method` lacks."""
+        parts = [part for table in CHOICES.values() for part in table.values() if part not in method.parts]
+        unused = tuple(prefix for part in parts for prefix in part.prefixes)
+        settings = MonitoredGRPOConfig.own_settings(self) | method._asdict()
+        return {name: value for name, value in settings.items() if not name.startswith(unused)}
 
-@dataclass
+
 class ZVPConfig(MonitoredGRPOConfig):
-    """Settings of `ZVPTrainer`: all of `GRPOConfig`, and the shaping. The defaults are the paper's formula."""
-
-    zvp_alpha: float = setting(0.1, "Scale of the shaped term. 0 is GRPO.")
-    zvp_positive_weight: float = setting(1.0, "Multiplies alpha in all-right groups. 0 turns that side off.")
-    zvp_negative_weight: float = setting(1.0, "Multiplies alpha in all-wrong groups. 0 turns that side off.")
-    zvp_shaping: str = setting(
-        "asymmetric", "'asymmetric': +H and -(max H - H). 'symmetric': +H and -H. 'constant': +1 and -1."
-    )
-    zvp_entropy_peak: str = setting(
-        "response",
-        "The maximum in the all-wrong formula: over the whole 'response' (the paper), or the 'running' one up to "
-        "each token, which doesn't reward stopping early.",
-    )
-
-    def validate(self) -> None:
-        super().validate()
-        for name in ("zvp_alpha", "zvp_positive_weight", "zvp_negative_weight"):
-            require_number(name, getattr(self, name), low=0)
-        require_choice("zvp_shaping", self.zvp_shaping, SHAPINGS)
-        require_choice("zvp_entropy_peak", self.zvp_entropy_peak, ENTROPY_PEAKS)
+    """Settings of `ZVPTrainer`. The defaults are the paper's formula."""
 
 
-@dataclass
 class DynamicSamplingConfig(MonitoredGRPOConfig):
     """Settings of `DynamicSamplingTrainer`."""
 
-    max_sampling_rounds: int = setting(
-        100, "Rounds of rollouts allowed for one batch. Past it, training saves a checkpoint and stops with an error."
-    )
 
-    def validate(self) -> None:
-        super().validate()
-        require_count("max_sampling_rounds", self.max_sampling_rounds)
-
-
-@dataclass
 class GRESOConfig(DynamicSamplingConfig):
     """Settings of `GRESOTrainer`."""
-
-    greso_p_easy: float = setting(0.5, "First chance of rolling out a prompt again after one all-right group.")
-    greso_p_hard: float = setting(0.5, "First chance of rolling out a prompt again after one all-wrong group.")
-    greso_p_step: float = setting(0.01, "How far both chances move with each batch after the first epoch.")
-    greso_target_easy: float = setting(1 / 12, "Share of all-right groups that the adaptation aims at.")
-    greso_target_hard: float = setting(1 / 6, "Share of all-wrong groups that the adaptation aims at.")
-    greso_min_round_size: int | None = setting(
-        None, "Fewest prompts in a round. Unset: 64, or the prompts in a rollout batch if that is fewer."
-    )
-
-    def validate(self) -> None:
-        super().validate()
-        for name in ("greso_p_easy", "greso_p_hard"):
-            require_number(name, getattr(self, name), *P_RANGE)
-        for name in ("greso_p_step", "greso_target_easy", "greso_target_hard"):
-            require_number(name, getattr(self, name), 0, 1)
-        if self.greso_min_round_size is not None:
-            require_count("greso_min_round_size", self.greso_min_round_size)

@@ -11,18 +11,17 @@ from typing import Any, NamedTuple
 import yaml
 from trl import ModelConfig, TrlParser
 
+from trl_zvp.choices import METHODS
 from trl_zvp.config import GRESOConfig, ZVPConfig, setting
 from trl_zvp.data.templates import resolve_template
 from trl_zvp.errors import InputError, require_choice, require_count
-
-METHODS = ("zvp", "grpo", "ds", "greso")
 
 
 @dataclass
 class TaskArguments:
     """The method, the data and the rewards."""
 
-    method: str = setting("zvp", "'zvp', 'grpo', 'ds' (dynamic sampling) or 'greso'.")
+    method: str = setting("zvp", f"One of {', '.join(METHODS)}. ds is dynamic sampling.")
     dataset_name: str | None = setting(None, "A file, a saved data set, a Hub id, or a short name such as 'math'.")
     dataset_config: str | None = setting(None, "Configuration of a Hub data set.")
     dataset_train_split: str | None = setting(None, "Unset: 'train', or the only split.")

@@ -5,7 +5,7 @@ from pathlib import Path
 from statistics import fmean
 
 from benchmarks.study import tables
-from trl_zvp.metrics import Estimate, estimate_difference
+from trl_zvp.method.scores import Estimate, estimate_difference
 
 BASELINES = {"zvp-noisy": "grpo-noisy"}
 # The paper's claim, then the regime, and the method that it puts ahead of the other.

@@ -8,7 +8,7 @@ from statistics import fmean
 from benchmarks.study import figures, tables
 from benchmarks.study.findings import CLAIMS, Results, verdict
 from benchmarks.study.plan import COLLAPSE_METHODS, COLLAPSE_TOKENS, MAIN, REGIMES, VARIANTS
-from trl_zvp.metrics import Estimate, estimate_difference
+from trl_zvp.method.scores import Estimate, estimate_difference
 
 Table = Iterator[list[str]]  # the header first
 

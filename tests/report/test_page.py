@@ -7,7 +7,7 @@ from trl import GRPOConfig, GRPOTrainer
 from tests.support import EOS, TOKENIZER, Script, make_trainer
 from trl_zvp import InputError, MonitoredGRPOTrainer, evaluate_model, token_html, write_report
 from trl_zvp.cli import main
-from trl_zvp.generation import TransformersSampler
+from trl_zvp.evaluation.samplers import TransformersSampler
 from trl_zvp.report.comparison import compare
 from trl_zvp.report.runs import read_runs
 

@@ -28,7 +28,15 @@ CASES = {
     "cut tie": (ZVPTrainer, [MIXED, WRONG, RIGHT], [0, 1, 2], 6),
     "one rank without ties": (ZVPTrainer, [MIXED, MIXED, RIGHT, WRONG], [0, 1, 2, 3], 8),
     "ds": (DynamicSamplingTrainer, [RIGHT, HALVES, WRONG, WRONG, RIGHT, MIXED, MIXED, HALVES, MIXED], [1, 5, 6], 6),
+    "zvp and greso": (ZVPTrainer, [WRONG, RIGHT, HALVES, MIXED], [0, 1, 2], 6),
+    "zvp and fill": (ZVPTrainer, [RIGHT, WRONG, WRONG, WRONG, HALVES, RIGHT], [4, 0, 1], 6),
+    "ngrpo": (ZVPTrainer, [RIGHT, HALVES, WRONG], [0, 1, 2], 6),
     "greso": (GRESOTrainer, [WRONG, RIGHT, MIXED, HALVES, WRONG, WRONG, WRONG, MIXED, RIGHT], [2, 3, 7], 6),
+}
+CHOICES = {
+    "zvp and greso": {"prompt_selection": "greso"},
+    "zvp and fill": {"tied_groups": "fill"},
+    "ngrpo": {"advantage_rule": "ngrpo"},
 }
 
 
@@ -37,9 +45,11 @@ def main(folder):
     for backend in ("liger", "trl"):
         for name, (trainer_class, groups, kept, rows) in CASES.items():
             script = Script(groups)
-            changes = {"per_device_train_batch_size": rows // 2, "gradient_accumulation_steps": 2}
+            changes = {"per_device_train_batch_size": rows // 2, "gradient_accumulation_steps": 2} | CHOICES.get(
+                name, {}
+            )
             trainer = make_trainer(folder / "run", script, trainer_class, entropy_backend=backend, **changes)
-            expected = reference_change(tiny_model(), [script.groups[script.prompts[row]] for row in kept], {})
+            expected = reference_change(tiny_model(), [script.groups[script.prompts[row]] for row in kept], changes)
             error = relative_error(weight_change(trainer), expected)
             measured[f"{name}, {backend}"] = {"error": error, "log": step_logs(trainer)[0]}
 
@@ -50,12 +60,21 @@ def main(folder):
         )
         measured[f"lora, {backend}"] = [lora.entropy_backend, together.entropy_backend]
 
-    def run(checkpoint):
-        trainer = make_trainer(folder / "resumed", None, GRESOTrainer, max_steps=3, save_strategy="steps", save_steps=1)
+    def run(checkpoint, trainer_class, **choices):
+        trainer = make_trainer(
+            folder / "resumed", None, trainer_class, max_steps=3, save_strategy="steps", save_steps=1, **choices
+        )
         trainer.train(checkpoint)
         return weights(trainer.model)
 
-    measured["resume error"] = relative_error(run(None), run(str(folder / "resumed" / "checkpoint-1")))
+    measured["resume error"] = [
+        relative_error(run(None, kind, **choices), run(str(folder / "resumed" / "checkpoint-1"), kind, **choices))
+        for kind, choices in [
+            (GRESOTrainer, {}),
+            (ZVPTrainer, CHOICES["zvp and greso"]),
+            (ZVPTrainer, CHOICES["zvp and fill"]),
+        ]
+    ]
     (folder / f"{trainer.accelerator.process_index}.json").write_text(json.dumps(measured))
 
 

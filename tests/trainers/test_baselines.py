@@ -29,7 +29,7 @@ from trl_zvp import (
     ZVPTrainer,
     ZVPWarning,
 )
-from trl_zvp.checkpoints import checkpoint_fault
+from trl_zvp.store.checkpoints import checkpoint_fault
 
 both = pytest.mark.parametrize("trainer_class", [DynamicSamplingTrainer, GRESOTrainer])
 ONE = [0, 0, 1, 0]
@@ -124,7 +124,13 @@ def test_greso_needs_fewer_rollouts_over_several_epochs(tmp_path):
     assert trainers[0].rollouts == 8 * 16 * 4
     assert trainers[1].rollouts < 0.7 * trainers[0].rollouts
     assert (logs[0]["greso/skipped_prompts"], logs[0]["greso/p_easy"], logs[0]["greso/p_hard"]) == (0, 0.5, 0.5)
-    assert abs(logs[1]["greso/p_hard"] - 0.5) == pytest.approx(0.01)
+    # Half of the data is all wrong, which is above the target of a sixth even when half of those are skipped.
+    assert logs[1]["groups/frac_all_wrong"] > 1 / 6
+    assert logs[1]["greso/p_hard"] == pytest.approx(0.49)
+    assert (
+        logs[-1]["greso/skipped_prompts"]
+        == trainers[1].rounds.prompts.epoch * 16 + trainers[1].rounds.prompts.position - trainers[1].rollouts / 4
+    )
 
 
 def test_gresos_rounds_shrink_to_what_is_missing(tmp_path):

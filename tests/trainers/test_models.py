@@ -6,7 +6,7 @@ from peft import LoraConfig
 from transformers import AutoModelForImageTextToText, LlavaConfig
 from trl import GRPOConfig, GRPOTrainer
 
-from tests.support import TINY, Script, make_trainer, relative_error, tiny_model, weight_change
+from tests.support import MIXED, TINY, Script, make_trainer, relative_error, tiny_model, weight_change
 from trl_zvp import InputError
 
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
@@ -74,10 +74,17 @@ def test_images_reach_the_backbone(tmp_path):
     assert relative_error(gradient("liger"), gradient("trl")) < 1e-4
 
 
-def test_an_adapter_on_the_head_is_never_read_around(tmp_path):
-    """Either TRL's head is taken, or the adapter is refused as `GRPOTrainer` refuses it."""
+@pytest.mark.parametrize("classes", [(GRPOTrainer, GRPOConfig), ()])
+def test_an_adapter_on_the_head_is_refused_as_grpo_refuses_it(tmp_path, classes):
     with pytest.raises(ValueError, match="lm_head"):
-        make_trainer(tmp_path, Script(), entropy_backend="liger", **lora(target_modules=["q_proj", "lm_head"]))
-    for classes in [(GRPOTrainer, GRPOConfig), ()]:
-        with pytest.raises(ValueError, match="lm_head"):
-            make_trainer(tmp_path, Script(), *classes, **lora(target_modules=["q_proj", "lm_head"]))
+        make_trainer(tmp_path, Script(), *classes, **lora(target_modules=["q_proj", "lm_head"]))
+
+
+def test_a_saved_copy_of_the_head_is_never_read_around(tmp_path):
+    def trainer(*classes):
+        changes = lora(target_modules=["q_proj"], modules_to_save=["lm_head"])
+        return make_trainer(tmp_path, Script([MIXED] * 4), *classes, **changes)
+
+    ours = trainer()
+    assert ours.entropy_backend == "trl"
+    assert relative_error(weight_change(ours), weight_change(trainer(GRPOTrainer, GRPOConfig))) < 1e-4

@@ -55,7 +55,7 @@ def test_lora_with_masked_and_one_token_responses_matched_the_reference(ranks, b
 
 
 def test_resume(ranks):
-    assert [rank["resume error"] for rank in ranks] == [0, 0]
+    assert [rank["resume error"] for rank in ranks] == [[0, 0, 0]] * 2
 
 
 def test_each_process_grades(ranks):

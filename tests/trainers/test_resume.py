@@ -10,8 +10,8 @@ from trl import GRPOConfig, GRPOTrainer
 
 from tests.support import MIXED, ROOT, Script, flags, make_trainer, relative_error, step_logs, weights
 from trl_zvp import InputError, ZVPTrainer
-from trl_zvp.checkpoints import last_whole_checkpoint
 from trl_zvp.cli import main
+from trl_zvp.store.checkpoints import last_whole_checkpoint
 
 SAVING = {"save_strategy": "steps", "save_steps": 2, "optim": "adamw_torch", "learning_rate": 1e-3}
 KILLED_WHILE_SAVING = """

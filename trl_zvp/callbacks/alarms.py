@@ -6,9 +6,10 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from trl_zvp.choices import CHOICES, Method
 from trl_zvp.errors import ZVPWarning
-from trl_zvp.groups import GroupKind
-from trl_zvp.rollouts import Rollouts
+from trl_zvp.method.groups import GroupKind
+from trl_zvp.method.rollouts import Rollouts
 
 # Groups needed before something that never happened counts as a fault, and before a short run is judged at its end.
 EVIDENCE, LEAST_EVIDENCE = 32, 4
@@ -19,17 +20,16 @@ DWARFING_RATIO = 2.0
 
 
 class Alarms(TrainerCallback):
-    """Sees every rollout batch, whatever `logging_steps` is.
+    """Sees every rollout batch, whatever `logging_steps` is."""
 
-    Args:
-        shaping: Whether tied groups get a shaped term.
-        rewards_stopping: Whether that term spares a wrong response that ends at once.
-    """
-
-    def __init__(self, shaping: bool, rewards_stopping: bool) -> None:
-        self.shaping, self.rewards_stopping = shaping, rewards_stopping
+    def __init__(self, method: Method, args: Any) -> None:
+        is_zvp, is_own = method.advantage_rule == "zvp", method.advantage_rule not in CHOICES["advantage_rule"]
+        self.shaping = is_zvp and args.zvp_alpha * (args.zvp_positive_weight + args.zvp_negative_weight) > 0
+        papers_formula = (args.zvp_shaping, args.zvp_entropy_peak) == ("asymmetric", "response")
+        # Whether the rule may spare a wrong response that ends at once.
+        self.rewards_stopping = is_own or (self.shaping and args.zvp_negative_weight > 0 and papers_formula)
         self.fired: dict[str, int] = {}  # alarm: the number of updates before it fired
-        self._step, self._speaks = 0, True
+        self._updates, self._speaks = 0, True
         self._groups = self._tied = self._right = self._mixed = 0
         self._recent: deque[Rollouts] = deque(maxlen=EVIDENCE)
         self._start: list[Rollouts] = []
@@ -60,7 +60,7 @@ class Alarms(TrainerCallback):
         )
 
     def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        self._step, self._speaks = state.global_step, state.is_world_process_zero
+        self._updates, self._speaks = state.global_step, state.is_world_process_zero
 
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: dict[str, Any], **_: Any
@@ -124,12 +124,12 @@ class Alarms(TrainerCallback):
             self._fire(
                 "collapse",
                 f"Responses have shrunk from {start.mean_length:.1f} to {recent.mean_length:.1f} tokens while most "
-                "groups are all wrong. The paper's formula doesn't penalise a wrong response that ends at once, so "
-                'the model may be learning to give up. Restart with zvp_entropy_peak="running".',
+                "groups are all wrong. A rule that spares a wrong response that ends at once, as the paper's formula "
+                'does, can teach the model to give up. For RL-ZVP, restart with zvp_entropy_peak="running".',
             )
 
     def _fire(self, name: str, message: str) -> None:
         if name not in self.fired:
-            self.fired[name] = self._step
+            self.fired[name] = self._updates
             if self._speaks:
                 warnings.warn(message, ZVPWarning, stacklevel=2)

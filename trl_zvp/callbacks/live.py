@@ -32,7 +32,7 @@ class LiveCurves(TrainerCallback):
     def _draw(self, state: TrainerState) -> None:
         from IPython.display import Image, display
 
-        from trl_zvp.report.plots import LIVE, draw
+        from trl_zvp.callbacks.curves import LIVE, draw
 
         if state.is_world_process_zero and (image := draw(self._runs, LIVE)):
             if self._display is None:

@@ -43,7 +43,7 @@ def _causal(q: Tensor, k: Tensor, v: Tensor, window: int | None, scale: float) -
     options: dict[str, Any] = {"scale": scale, "enable_gqa": k.size(1) != q.size(1)}
     if window == width:
         return scaled_dot_product_attention(q, k, v, is_causal=True, **options)
-    blocks = [scaled_dot_product_attention(*(x[:, :, :window] for x in (q, k, v)), is_causal=True, **options)]
+    blocks = [_causal(q[:, :, :window], k[:, :, :window], v[:, :, :window], None, scale)]
     band = q.new_ones(WINDOW_BLOCK, window + WINDOW_BLOCK, dtype=torch.bool).triu(1).tril(window)
     band = q.new_zeros(band.shape).masked_fill(~band, -torch.inf)
     for start in range(window, width, WINDOW_BLOCK):

@@ -27,9 +27,9 @@ def path_fault(path: Path, model: Any, half_precision: bool) -> str | None:
         for module, training in modes.items():
             module.training = training
     for name, ours, theirs in zip(_NAMES, actual, expected, strict=False):
-        error, size = float((ours - theirs).norm()), float(theirs.norm())
-        if not error <= (_HALF_TOLERANCE if half_precision else _TOLERANCE) * size + 1e-6:
-            return f"its {name} differ from TRL's by {error / max(size, 1e-30):.0%}"
+        gap, size = float((ours - theirs).norm()), float(theirs.norm())
+        if not gap <= (_HALF_TOLERANCE if half_precision else _TOLERANCE) * size + 1e-6:
+            return f"its {name} differ from TRL's by {gap / max(size, 1e-30):.0%}"
     return None
 
 

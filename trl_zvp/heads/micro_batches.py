@@ -28,11 +28,14 @@ def regroup(batches: list[Batch], args: Any) -> list[Batch]:
 
 
 def _sorted(batches: list[Batch]) -> list[Batch]:
-    order = torch.cat([batch["row"] for batch in batches]).argsort().view(len(batches), -1)
+    rows = torch.tensor([batch["row"] for batch in batches]).flatten()
     # TRL has trimmed each micro-batch to its own longest response.
     joined = {
         key: pad([batch[key] for batch in batches]).flatten(0, 1)
         for key, value in batches[0].items()
         if torch.is_tensor(value) and value.ndim
     }
-    return [batches[0] | {key: value[rows] for key, value in joined.items()} for rows in order]
+    return [
+        batches[0] | {key: value[part] for key, value in joined.items()} | {"row": rows[part].tolist()}
+        for part in rows.argsort().view(len(batches), -1)
+    ]

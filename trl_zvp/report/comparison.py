@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trl_zvp.metrics import Estimate, estimate_difference, estimate_share, problem_scores
+from trl_zvp.method.scores import Estimate, estimate_difference, estimate_share, problem_scores
 from trl_zvp.report.runs import Run
 
 # Scores differ for reasons other than the model when one of these does.

@@ -8,8 +8,8 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from trl_zvp.callbacks.curves import FIGURES, draw
 from trl_zvp.report.comparison import compare
-from trl_zvp.report.plots import FIGURES, draw
 from trl_zvp.report.runs import read_runs
 
 _templates = Environment(

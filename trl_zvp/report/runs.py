@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trl_zvp.errors import InputError
-from trl_zvp.records import RUN_FILE, read_json, read_record, stored_results
+from trl_zvp.store.files import RUN, read_json, stored_results
 
 
 @dataclass
@@ -57,8 +57,8 @@ def _read_run(folder: Path, name: str) -> Run:
     for path in sorted(states, key=lambda state: state.stat().st_mtime):
         with contextlib.suppress(InputError):  # a crash can leave the newest one cut short
             run.logs = read_json(path).get("log_history", [])
-    if (folder / RUN_FILE).exists():
-        run.record = read_record(folder / RUN_FILE)
+    if RUN.exists(folder):
+        run.record = RUN.read(folder)
     if not (run.logs or run.evaluations):
         raise InputError(
             f"{folder} has no readable trainer_state.json with logs, and no results.json of `trl-zvp eval`."

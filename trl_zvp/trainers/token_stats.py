@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from trl_zvp.groups import GroupKind
+from trl_zvp.method.groups import GroupKind
 
 
 class ScoredBatch(NamedTuple):
@@ -17,20 +17,25 @@ class ScoredBatch(NamedTuple):
     mask: torch.Tensor
     entropy: torch.Tensor
     grpo: torch.Tensor
-    shaped: torch.Tensor
+    advantages: torch.Tensor  # 0 at tokens that are not trained
 
 
 class TokenStats:
-    """Sums stay on the device until they are logged, so that a micro-batch never waits for the host."""
+    """Sums stay on the device until they are logged."""
 
     def __init__(self) -> None:
-        self._sums: torch.Tensor | None = None  # (kinds, 4): tokens, entropy, |GRPO's advantage|, |shaped term|
+        self._sums: torch.Tensor | None = None  # (kinds, 4): tokens, entropy, |advantage|, |advantage - GRPO's|
         self._recent: deque[ScoredBatch] = deque(maxlen=64)
 
     def add(self, batch: ScoredBatch, across_processes: Callable[[torch.Tensor], torch.Tensor]) -> None:
         """Count a micro-batch. Every process must call this, since `across_processes` sums over them."""
         mask = batch.mask.float()
-        terms = (mask, batch.entropy * mask, batch.grpo.abs()[:, None] * mask, batch.shaped.abs())
+        terms = (
+            mask,
+            batch.entropy * mask,
+            batch.advantages.abs(),
+            (batch.advantages - batch.grpo[:, None]).abs() * mask,
+        )
         per_row = torch.stack([term.sum(dim=1).float() for term in terms], dim=1)
         sums = across_processes(per_row.new_zeros(len(GroupKind), 4).index_add_(0, batch.kinds, per_row))
         self._sums = sums if self._sums is None else self._sums + sums
@@ -59,7 +64,7 @@ class TokenStats:
                             "kind": kind.label,
                             "tokens": decode(batch.token_ids[row, trained].tolist()),
                             "entropy": batch.entropy[row, trained].tolist(),
-                            "advantages": (batch.grpo[row] + batch.shaped[row, trained]).tolist(),
+                            "advantages": batch.advantages[row, trained].tolist(),
                         }
                     )
         return [sample for samples in found.values() for sample in samples]

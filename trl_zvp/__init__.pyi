@@ -1,0 +1,29 @@
+from .callbacks.live import LiveCurves as LiveCurves
+from .config import DynamicSamplingConfig as DynamicSamplingConfig
+from .config import GRESOConfig as GRESOConfig
+from .config import MonitoredGRPOConfig as MonitoredGRPOConfig
+from .config import ZVPConfig as ZVPConfig
+from .data import load_problems as load_problems
+from .data.arithmetic import arithmetic_problems as arithmetic_problems
+from .data.arithmetic import last_number_reward as last_number_reward
+from .errors import InputError as InputError
+from .errors import SamplingLimitError as SamplingLimitError
+from .errors import ZVPWarning as ZVPWarning
+from .evaluation.evaluate import evaluate_model as evaluate_model
+from .evaluation.probe import probe_model as probe_model
+from .grading.reward import math_reward as math_reward
+from .method.groups import GroupKind as GroupKind
+from .method.groups import classify_groups as classify_groups
+from .method.groups import group_signs as group_signs
+from .method.responses import Responses as Responses
+from .method.rules.zvp import zvp_advantages as zvp_advantages
+from .publishing.hub import push_run as push_run
+from .report.page import token_html as token_html
+from .report.page import write_report as write_report
+from .trainers.composed import ComposedTrainer as ComposedTrainer
+from .trainers.presets import DynamicSamplingTrainer as DynamicSamplingTrainer
+from .trainers.presets import GRESOTrainer as GRESOTrainer
+from .trainers.presets import MonitoredGRPOTrainer as MonitoredGRPOTrainer
+from .trainers.presets import ZVPTrainer as ZVPTrainer
+
+__version__: str

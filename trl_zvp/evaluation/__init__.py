@@ -1,0 +1,1 @@
+"""Sample a model and score it, without training."""

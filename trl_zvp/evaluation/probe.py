@@ -1,0 +1,87 @@
+"""`trl-zvp probe`: sample a model as training would, and say what RL-ZVP can do with its groups."""
+
+import copy
+import random
+import tempfile
+from dataclasses import dataclass
+from typing import Any
+
+from datasets import Dataset
+from trl import GRPOConfig
+
+from trl_zvp.config import MonitoredGRPOConfig
+from trl_zvp.errors import require_count
+from trl_zvp.evaluation.advice import advise
+from trl_zvp.grading.reward import math_reward
+from trl_zvp.method.groups import GroupKind
+from trl_zvp.trainers.presets import MonitoredGRPOTrainer
+
+PROBLEMS = 32
+
+
+@dataclass(frozen=True)
+class ProbeResult:
+    """Shares from 0 to 1: of groups for the four kinds, of tokens for `wasted_tokens`, of responses for the rest."""
+
+    problems: int
+    all_right: float
+    all_wrong: float
+    mixed: float
+    unscored: float
+    wasted_tokens: float
+    cut_off: float
+    accuracy: float
+    advice: list[str]
+
+    def __str__(self) -> str:
+        rows = {
+            "all-right groups": self.all_right,
+            "all-wrong groups": self.all_wrong,
+            "mixed groups": self.mixed,
+            "groups without rewards": self.unscored,
+            "tokens GRPO would waste": self.wasted_tokens,
+            "responses cut off": self.cut_off,
+            "right responses": self.accuracy,
+        }
+        table = "\n".join(f"  {name:<24}{share:>7.1%}" for name, share in rows.items())
+        return "\n\n".join([f"On {self.problems} problems:\n{table}", *self.advice])
+
+
+def probe_model(
+    model: Any,
+    train_dataset: Dataset,
+    reward_funcs: Any = math_reward,
+    args: GRPOConfig | None = None,
+    *,
+    max_problems: int = PROBLEMS,
+    **trainer_arguments: Any,
+) -> ProbeResult:
+    """Sample and grade one group for each of `max_problems` random prompts. Nothing is trained or written.
+
+    The other arguments are the trainer's. `args` gives the group size, the temperature and the length limit.
+    """
+    require_count("max_problems", max_problems)
+    with tempfile.TemporaryDirectory() as scratch:
+        args = MonitoredGRPOConfig(scratch) if args is None else copy.copy(args)
+        args.output_dir, args.report_to, args.eval_strategy, args.num_generations_eval = scratch, [], "no", None
+        args.push_to_hub = args.log_completions = args.sync_ref_model = args.load_best_model_at_end = False
+        args.beta, args.dataloader_pin_memory = 0.0, False
+        args.per_device_eval_batch_size = max(args.eval_batch_size // args.num_generations, 1) * args.num_generations
+        rows = random.Random(args.seed).sample(range(len(train_dataset)), min(max_problems, len(train_dataset)))
+        data = train_dataset.select(rows)
+        trainer = MonitoredGRPOTrainer(model, reward_funcs, args, data, **trainer_arguments)
+        trainer.log = lambda *_, **__: None  # type: ignore[method-assign]  # the result says it in fewer words
+        trainer.evaluate(data)
+    rollouts = trainer.evaluated
+    assert rollouts is not None
+    return ProbeResult(
+        problems=len(rollouts),
+        all_right=rollouts.share(GroupKind.ALL_RIGHT),
+        all_wrong=rollouts.share(GroupKind.ALL_WRONG),
+        mixed=rollouts.share(GroupKind.MIXED),
+        unscored=rollouts.share(GroupKind.UNSCORED),
+        wasted_tokens=rollouts.wasted_token_share,
+        cut_off=rollouts.cut_off.float().mean().item(),
+        accuracy=rollouts.accuracy,
+        advice=advise(rollouts),
+    )

@@ -1,0 +1,103 @@
+"""Sample responses for evaluation, with transformers or vLLM."""
+
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from peft import PeftConfig, PeftModel
+from transformers import GenerationConfig, set_seed
+
+from trl_zvp.errors import InputError
+from trl_zvp.store.loading import load_model
+from trl_zvp.store.saved_models import adapter_base
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Temperature 0 is greedy. Nothing else shapes the samples, whatever the model's generation config says."""
+
+    temperature: float
+    top_p: float
+    max_completion_length: int
+    stop_ids: list[int]
+
+
+def stop_ids(tokenizer: Any, chat: bool) -> list[int]:
+    """The tokenizer's end token and, as in training, the chat template's end of turn."""
+    ids = [tokenizer.eos_token_id]
+    if chat:
+        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "\N{SECTION SIGN}"}]
+        ending = tokenizer.apply_chat_template(turns, tokenize=False).rpartition("\N{SECTION SIGN}")[2]
+        ids += [
+            t for t in tokenizer.encode(ending, add_special_tokens=False)[:1] if t in tokenizer.added_tokens_decoder
+        ]
+    return [token for token in ids if token is not None]
+
+
+class TransformersSampler:
+    """Calls `generate` on at most `batch_size` responses at a time."""
+
+    def __init__(self, model: str, sampling: Sampling, dtype: str, tokenizer: Any, batch_size: int) -> None:
+        self._model, self._tokenizer, self._batch_size = load_model(model, dtype=dtype).eval(), tokenizer, batch_size
+        own = self._model.generation_config.eos_token_id
+        self._stops = {*sampling.stop_ids, *([own] if isinstance(own, int) else own or [])}
+        random = {"do_sample": True, "temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": 0}
+        # Replaced and not passed, since `generate` fills unset values from the model's config.
+        base = self._model.get_base_model() if isinstance(self._model, PeftModel) else self._model
+        base.generation_config = self._model.generation_config = GenerationConfig(
+            max_new_tokens=sampling.max_completion_length,
+            eos_token_id=sorted(self._stops),
+            pad_token_id=tokenizer.pad_token_id,
+            **(random if sampling.temperature > 0 else {}),
+        )
+
+    def sample(self, prompts: list[list[int]], seed: int) -> list[tuple[list[int], bool]]:
+        """For each prompt, one response's tokens and whether it was cut off."""
+        set_seed(seed)
+        responses = []
+        for start in range(0, len(prompts), self._batch_size):
+            batch = self._tokenizer.pad({"input_ids": prompts[start : start + self._batch_size]}, return_tensors="pt")
+            output = self._model.generate(**batch.to(self._model.device))
+            for tokens in output[:, batch["input_ids"].size(1) :].tolist():
+                end = next((i + 1 for i, token in enumerate(tokens) if token in self._stops), None)
+                responses.append((tokens[:end], end is None))
+        return responses
+
+
+class VLLMSampler:
+    """Leaves the batching to vLLM. An adapter must be a LoRA."""
+
+    def __init__(self, model: str, sampling: Sampling, dtype: str, longest_prompt: int, memory_share: float) -> None:
+        if find_spec("vllm") is None:
+            raise InputError("vLLM is not installed. Install this package with its `vllm` extra, or drop --use_vllm.")
+        from vllm import LLM
+        from vllm.lora.request import LoRARequest
+
+        self._sampling, self._adapter, lora = sampling, None, {}
+        if base := adapter_base(model):
+            rank = PeftConfig.from_pretrained(model).r
+            lora = {"enable_lora": True, "max_lora_rank": max(8, 1 << (rank - 1).bit_length())}
+            self._adapter = LoRARequest("adapter", 1, model if Path(model).is_dir() else snapshot_download(model))
+        self._llm = LLM(
+            base or model,
+            dtype=dtype,
+            max_model_len=longest_prompt + sampling.max_completion_length,
+            gpu_memory_utilization=memory_share,
+            **lora,
+        )
+
+    def sample(self, prompts: list[list[int]], seed: int) -> list[tuple[list[int], bool]]:
+        """For each prompt, one response's tokens and whether it was cut off."""
+        from vllm import SamplingParams
+
+        s = self._sampling
+        shared = {"temperature": s.temperature, "top_p": s.top_p, "max_tokens": s.max_completion_length}
+        outputs = self._llm.generate(
+            [{"prompt_token_ids": prompt} for prompt in prompts],
+            [SamplingParams(**shared, stop_token_ids=s.stop_ids, seed=seed + i) for i in range(len(prompts))],
+            lora_request=self._adapter,
+            use_tqdm=False,
+        )
+        return [(list(o.outputs[0].token_ids), o.outputs[0].finish_reason == "length") for o in outputs]

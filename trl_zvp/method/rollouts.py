@@ -1,0 +1,109 @@
+"""A batch of graded responses, and the group statistics that follow from it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import torch
+
+from trl_zvp.method.groups import GroupKind, classify_groups, group_signs, is_right
+
+_PER_RESPONSE = ("correctness", "total", "lengths", "trained_lengths", "cut_off")
+
+
+@dataclass(frozen=True)
+class Rollouts:
+    """The responses of all processes. Every tensor is `(groups, responses)`, on the CPU."""
+
+    correctness: torch.Tensor  # the reward that says right or wrong; NaN for `None`
+    total: torch.Tensor  # the weighted sum of rewards, which GRPO normalises
+    lengths: torch.Tensor  # tokens that the model generated
+    trained_lengths: torch.Tensor  # those of them that reach the loss
+    cut_off: torch.Tensor
+    threshold: float = 0.0
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        """The groups of several batches, in order."""
+        return replace(parts[0], **{name: torch.cat([getattr(p, name) for p in parts]) for name in _PER_RESPONSE})  # type: ignore[arg-type]
+
+    def select(self, groups: torch.Tensor | slice) -> Self:
+        """The groups at an index, a mask or a slice."""
+        return replace(self, **{name: getattr(self, name)[groups] for name in _PER_RESPONSE})
+
+    def __len__(self) -> int:
+        return len(self.correctness)
+
+    @cached_property
+    def kinds(self) -> torch.Tensor:
+        """`(groups,)` values of `GroupKind`."""
+        return classify_groups(self.correctness, self.threshold)
+
+    @property
+    def signs(self) -> torch.Tensor:
+        """The side on which RL-ZVP shapes each response: +1, -1 or 0."""
+        return group_signs(self.correctness, self.threshold)
+
+    @property
+    def right(self) -> torch.Tensor:
+        """Whether each response is right."""
+        return is_right(self.correctness, self.threshold)
+
+    @property
+    def wasted(self) -> torch.Tensor:
+        """Whether GRPO gives each response no advantage. A format reward that differs within a tie is no waste."""
+        return (classify_groups(self.total) != GroupKind.MIXED)[:, None] | self.total.isnan()
+
+    def count(self, *kinds: GroupKind) -> int:
+        """The number of groups of these kinds."""
+        return int(torch.isin(self.kinds, torch.tensor(kinds)).sum())
+
+    def share(self, *kinds: GroupKind) -> float:
+        """The share of groups of these kinds."""
+        return self.count(*kinds) / len(self)
+
+    @property
+    def tied_share(self) -> float:
+        """The share of groups that are all right or all wrong."""
+        return self.share(GroupKind.ALL_RIGHT, GroupKind.ALL_WRONG)
+
+    @property
+    def wasted_token_share(self) -> float:
+        """The share of trained tokens to which GRPO gives no advantage."""
+        return int(self.trained_lengths[self.wasted].sum()) / max(int(self.trained_lengths.sum()), 1)
+
+    @property
+    def accuracy(self) -> float:
+        """The share of right responses among those with a reward."""
+        return int(self.right.sum()) / max(int((~self.correctness.isnan()).sum()), 1)
+
+    @property
+    def mean_length(self) -> float:
+        """Generated tokens per response."""
+        return self.lengths.double().mean().item()
+
+    @property
+    def ended_at_once_share(self) -> float:
+        """The share of responses that the model ended within two tokens."""
+        return ((self.lengths <= 2) & ~self.cut_off).double().mean().item()
+
+    @property
+    def cut_off_wrong_share(self) -> float:
+        """The share of all-wrong groups in which most responses hit the length limit."""
+        cut_off = self.cut_off[self.kinds == GroupKind.ALL_WRONG].float().mean(dim=1) > 0.5
+        return int(cut_off.sum()) / max(len(cut_off), 1)
+
+    @property
+    def unfinished_not_wrong(self) -> bool:
+        """Whether the length limit explains most all-wrong groups. It doesn't if cut-off responses are often right."""
+        return self.cut_off_wrong_share > 0.5 and int((self.right & self.cut_off).sum()) <= int(self.right.sum()) / 2
+
+    def metrics(self) -> dict[str, float]:
+        """The values logged for a batch. A kind that doesn't occur has no length."""
+        metrics = {"accuracy": self.accuracy, "groups/frac_wasted_tokens": self.wasted_token_share}
+        for kind in GroupKind:
+            metrics[f"groups/frac_{kind.label}"] = self.share(kind)
+            if self.count(kind):
+                metrics[f"groups/length_{kind.label}"] = self.select(self.kinds == kind).mean_length
+        return metrics

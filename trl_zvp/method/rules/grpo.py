@@ -1,0 +1,10 @@
+"""GRPO (arXiv 2402.03300)."""
+
+from torch import Tensor
+
+from trl_zvp.method.responses import Responses
+
+
+def grpo(batch: Responses) -> Tensor:
+    """TRL's own advantage, so that `scale_rewards` and its other options apply."""
+    return batch.grpo

@@ -1,0 +1,1 @@
+"""Which prompts are rolled out, and which groups are trained on. No TRL."""

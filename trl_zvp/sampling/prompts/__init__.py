@@ -1,0 +1,1 @@
+"""Which prompts to roll out. `trl_zvp.choices` names them."""

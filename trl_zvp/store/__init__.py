@@ -1,0 +1,1 @@
+"""Every file that the package stores or reads from a run's folder."""

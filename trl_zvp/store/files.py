@@ -1,0 +1,78 @@
+"""The JSON files that the package stores, each with a format version of its own."""
+
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trl_zvp.errors import InputError
+
+Record = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class StoredFile:
+    """To change a file's format, add to its `upgrades` the function that turns the last version into the new one."""
+
+    name: str
+    upgrades: tuple[Callable[[Record], Record], ...] = ()
+
+    @property
+    def version(self) -> int:
+        return 1 + len(self.upgrades)
+
+    def exists(self, folder: Path) -> bool:
+        return (folder / self.name).is_file()
+
+    def write(self, folder: Path, data: Record) -> None:
+        """A crash leaves the old file or the new one, never a part."""
+        folder.mkdir(parents=True, exist_ok=True)
+        draft = folder / f"_{self.name}.tmp"
+        draft.write_text(json.dumps({"format_version": self.version, **data}, indent=1) + "\n", encoding="utf-8")
+        draft.replace(folder / self.name)
+
+    def read(self, folder: Path) -> Record:
+        """The content in today's format, whichever release wrote it."""
+        path = folder / self.name
+        data = read_json(path)
+        version = data.pop("format_version", None) if isinstance(data, dict) else None
+        if version is None:
+            raise InputError(f"{path} has no format_version, so trl-zvp didn't write it.")
+        if version not in range(1, self.version + 1):
+            raise InputError(
+                f"{path} has format version {version}; this release reads 1 to {self.version}. Upgrade trl-zvp."
+            )
+        for upgrade in self.upgrades[version - 1 :]:
+            data = upgrade(data)
+        return data
+
+
+RUN = StoredFile("_run.json")
+COMMAND = StoredFile("_command.json")
+TEMPLATE = StoredFile("prompt_template.json")
+ROLLOUT_STATE = StoredFile("rollout_state.json")
+EVAL_SETTINGS = StoredFile("eval_settings.json")  # its version is that of samples.jsonl too
+RESULTS = StoredFile("results.json")
+
+
+def read_json(path: Path) -> Any:
+    """Read a JSON file, and name it in the error if it is damaged."""
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"Can't read {path}: {error}") from error
+
+
+def stored_results(run: Path) -> Iterator[Record]:
+    """The results of `trl-zvp eval` in the folder `run` or one folder down. Other tools' results are passed over."""
+    for path in sorted([*run.glob(RESULTS.name), *run.glob(f"*/{RESULTS.name}")]):
+        if "format_version" in read_json(path):
+            yield RESULTS.read(path.parent)
+
+
+def describe_changes(stored: Record, current: Record) -> str:
+    """Name the stored settings that have another value now, or return "" if there is none."""
+    current = json.loads(json.dumps(current))
+    changed = [name for name in stored if stored[name] != current.get(name)]
+    return "; ".join(f"{name} was {stored[name]!r}, is now {current.get(name)!r}" for name in changed)

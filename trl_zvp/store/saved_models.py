@@ -1,0 +1,52 @@
+"""Facts about a saved model, adapter or checkpoint that need no loading of its weights."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+from transformers.utils import cached_file
+
+from trl_zvp.errors import InputError
+from trl_zvp.store.files import TEMPLATE, read_json
+
+
+def model_file(model: str, name: str, revision: str | None = None) -> Path | None:
+    """A file of a local or Hub model, or `None` if it has none of that name."""
+    try:
+        found = cached_file(model, name, revision=revision, _raise_exceptions_for_missing_entries=False)
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"{model!r} is neither a folder nor a model that the Hub gives access to: {str(error).splitlines()[0]}"
+        ) from error
+    return Path(found) if found else None
+
+
+def adapter_base(model: str, revision: str | None = None) -> str | None:
+    """The model that an adapter was trained on, or `None` if `model` is no adapter."""
+    config = model_file(model, "adapter_config.json", revision)
+    return read_json(config)["base_model_name_or_path"] if config else None
+
+
+def require_model(model: str, revision: str | None = None) -> None:
+    """Raise unless `model` names a model or an adapter."""
+    if not (model_file(model, "adapter_config.json", revision) or model_file(model, "config.json", revision)):
+        checkpoints = sorted(path.name for path in Path(model).glob("checkpoint-*"))
+        hint = f" Name one of its checkpoints: {', '.join(checkpoints)}." if checkpoints else ""
+        raise InputError(f"{model} holds no model: it has neither config.json nor adapter_config.json.{hint}")
+
+
+def fingerprint(model: str) -> str | None:
+    """A digest of a local model's weights, so that results are never credited to other weights at the same path."""
+    if not Path(model).is_dir():
+        return None
+    digest = hashlib.sha256()
+    for path in sorted([*Path(model).glob("*.safetensors"), *Path(model).glob("*model*.bin")]):
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()
+
+
+def trained_template(model: str) -> dict[str, Any]:
+    """The `template` and `chat_template_kwargs` that the model was trained with, or `{}` if it has no record."""
+    path = model_file(model, TEMPLATE.name)
+    return TEMPLATE.read(path.parent) if path else {}
