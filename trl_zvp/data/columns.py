@@ -1,49 +1,68 @@
-"""Find the problem and the answer among a data set's columns."""
+"""Look columns up by name, whatever its case and spacing."""
 
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
-from datasets import Dataset
+from datasets import Dataset, Value
 
 from trl_zvp.errors import InputError
 
-# In order of preference. A final answer goes before a worked solution, from which it would have to be extracted.
-PROBLEM_COLUMNS = ("problem", "question", "prompt", "query")
-ANSWER_COLUMNS = ("final_answer", "answer", "answers", "reward_model.ground_truth", "ground_truth", "solution")
+
+class Column(NamedTuple):
+    name: str  # as the data spells it; `a.b` is field `b` of column `a`
+    cells: list[Any]
+
+
+def is_blank(cell: object) -> bool:
+    """Whether a cell holds nothing. A zero is something."""
+    return cell is None or cell == [] or cell != cell or (isinstance(cell, str) and not cell.strip())
 
 
 def _key(name: str) -> str:
     return re.sub(r"[\W_]", "", name).casefold()
 
 
-def find_column(names: Sequence[str], wanted: str | None, known: Sequence[str]) -> list[str]:
-    """The columns that fit best, whatever their case and spacing. `a.b` means field `b` of column `a`."""
-    if wanted in names:
-        return [str(wanted)]
-    for candidate in [wanted] if wanted else known:
-        column, _, field = candidate.partition(".")
-        if found := [name for name in names if _key(name) == _key(candidate)]:
-            return found
-        if field and (found := [f"{name}.{field}" for name in names if _key(name) == _key(column)]):
-            return found
-    return []
+def same_names(names: Iterable[str], wanted: str) -> list[str]:
+    """Those of `names` that spell `wanted`."""
+    return [name for name in names if _key(name) == _key(wanted)]
 
 
-def read_column(
-    data: Dataset, source: str, role: str, wanted: str | None, known: Sequence[str]
-) -> tuple[str, list[Any]]:
-    """The name and values of the column that holds the `role`, "problem" or "answer"."""
-    found = find_column(data.column_names, wanted, known)
-    if len(found) == 1 and found[0] in data.column_names:
-        return found[0], data[found[0]][:]
-    if len(found) == 1:
-        column, _, field = found[0].partition(".")
-        cells = data[column][:]
-        if any(isinstance(cell, dict) and field in cell for cell in cells):
-            return found[0], [cell.get(field) if isinstance(cell, dict) else None for cell in cells]
+def find_column(data: Dataset, source: str, role: str, candidates: Sequence[str]) -> Column | None:
+    """The first candidate that holds anything, else the first that exists. `role` is "problem" or "answer"."""
+    blank = None
+    for candidate in candidates:
+        column = _read(data, source, role, candidate)
+        if column and not all(map(is_blank, column.cells)):
+            return column
+        blank = blank or column
+    return blank
+
+
+def named_column(data: Dataset, source: str, role: str, name: str) -> Column:
+    """The column that the user named."""
+    if column := Column(name, data[name][:]) if name in data.column_names else _read(data, source, role, name):
+        return column
+    raise column_error(data, source, role, f"there is no column {name!r}")
+
+
+def column_error(data: Dataset, source: str, role: str, fault: str) -> InputError:
+    """An error that `problem_column` or `answer_column` cures."""
+    return InputError(f"{source}: {fault}. Columns found: {data.column_names}. Name the right one with {role}_column.")
+
+
+def _read(data: Dataset, source: str, role: str, name: str) -> Column | None:
+    found, fields = same_names(data.column_names, name), list[str]()
+    if not found:
+        top, *fields = name.split(".")
+        found = [c for c in same_names(data.column_names, top) if not isinstance(data.features[c], Value)]
     if len(found) > 1:
-        fault = f"several columns could hold the {role}"
-    else:
-        fault = f"there is no column {wanted!r}" if wanted else f"no {role} column (looked for {', '.join(known)})"
-    raise InputError(f"{source}: {fault}. Columns found: {data.column_names}. Name the right one with {role}_column.")
+        raise column_error(data, source, role, f"several columns could hold the {role}")
+    if not found:
+        return None
+    cells = data[found[0]][:]
+    for field in fields:
+        if not any(isinstance(cell, dict) and field in cell for cell in cells):
+            return None
+        cells = [cell.get(field) if isinstance(cell, dict) else None for cell in cells]
+    return Column(".".join([found[0], *fields]), cells)

@@ -2,18 +2,18 @@
 
 import os
 import random
-import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from datasets import Dataset, concatenate_datasets
 
-from trl_zvp.data.columns import ANSWER_COLUMNS, PROBLEM_COLUMNS, find_column, read_column
-from trl_zvp.data.sources import ORIGINAL_DAPO, hub_source, open_source
-from trl_zvp.data.templates import Template, make_prompt, resolve_template
-from trl_zvp.errors import InputError, ZVPWarning, require_count
-from trl_zvp.grading.extract import gold_answer
-from trl_zvp.grading.reward import is_readable
+from trl_zvp.data.answers import final_answers, report_unreadable
+from trl_zvp.data.columns import is_blank
+from trl_zvp.data.layouts import is_header, read_content
+from trl_zvp.data.sources import ORIGINAL_DAPO, Source, hub_source, open_source
+from trl_zvp.data.templates import WHOLE_PROBLEM, Template, make_prompt, resolve_template
+from trl_zvp.errors import InputError, require_count
 
 # TRL passes or reads these itself, so a column of the same name would break the call of a reward function or be lost.
 _RESERVED = ("prompt", "solution", "prompts", "completion", "completions", "completion_ids")
@@ -27,6 +27,7 @@ class Problems:
     problems: list[Any]
     solutions: list[str] | None
     extras: Dataset  # with the problem's own column, from which `infer_template` works
+    split: str | None = None  # the one that was read; `None` for a file
 
     def with_template(self, template: Template) -> Dataset:
         """The data set for a trainer."""
@@ -34,8 +35,7 @@ class Problems:
         columns: dict[str, list[Any]] = {"prompt": [make_prompt(problem, template) for problem in self.problems]}
         if self.solutions is not None:
             columns["solution"] = self.solutions
-        data = Dataset.from_dict(columns)
-        return concatenate_datasets([data, self.extras], axis=1)
+        return _side_by_side(Dataset.from_dict(columns), self.extras)
 
 
 def load_problems(
@@ -60,7 +60,7 @@ def load_problems(
         template: `"chat"`, `"base"`, `"raw"`, or your own text or list of messages with `{problem}` in it.
         split: Of a saved or Hub data set. Unset: `"train"`, or its only one.
         config_name: Of a Hub data set.
-        problem_column: Unset: the first of `problem`, `question`, `prompt` and `query`.
+        problem_column: Use this column alone. Unset: the whole problem, from the columns of a known layout.
         answer_column: Unset: a final answer if there is one, else a worked solution. `a.b` names a nested field.
         max_problems: Keep a random subset of this size, in its original order.
         seed: Of that subset.
@@ -92,28 +92,28 @@ def read_problems(
     seed: int = 0,
     deduplicate: bool | None = None,
     math_answers: bool = True,
+    default_splits: Sequence[str] = ("train",),
 ) -> Problems:
-    """`load_problems` up to the template, which may depend on a model that isn't loaded yet."""
+    """`load_problems` up to the template, which may depend on a model that isn't loaded yet.
+
+    Without a `split`, the first of `default_splits` that the source has is read, or its only one.
+    """
     if max_problems is not None:
         require_count("max_problems", max_problems)
     if isinstance(source, Dataset):
-        data, name = source, "The data set"
+        opened, name = Source(source.with_format(None)), "The data set"
     else:
-        name = os.fspath(source)
-        data = open_source(
-            name, split, config_name, lambda row: bool(find_column(row, problem_column, PROBLEM_COLUMNS))
-        )
+        name, wanted = os.fspath(source), [problem_column] if problem_column else []
+        opened = open_source(name, split, default_splits, config_name, lambda row: is_header(row, wanted))
+    data = opened.data
     if not len(data):
         raise InputError(f"{name} has no rows. Columns found: {data.column_names}.")
     if deduplicate is None:
         deduplicate = (hub_source(name) or [name])[0] == ORIGINAL_DAPO
 
-    problem_name, problems = read_column(data, name, "problem", problem_column, PROBLEM_COLUMNS)
-    answer_name, answers, solutions = None, None, None
-    if math_answers or answer_column or find_column(data.column_names, None, ANSWER_COLUMNS):
-        answer_name, answers = read_column(data, name, "answer", answer_column, ANSWER_COLUMNS)
-        solutions = [gold_answer(answer) for answer in answers]
-
+    content = read_content(data, name, problem_column, answer_column, math_answers)
+    (problem_name, problems), solutions = content.problems, final_answers(content, math_answers)
+    answer_name, answers = content.answers or (None, None)
     rows = _filled_rows(data, name, problem_name, problems)
     if deduplicate:
         firsts = {(str(problems[row]), solutions and solutions[row]): row for row in reversed(rows)}
@@ -121,33 +121,43 @@ def read_problems(
     if max_problems is not None and max_problems < len(rows):
         rows = sorted(random.Random(seed).sample(rows, max_problems))
     if math_answers and solutions is not None:
-        _report_unreadable(f"{name}, column {answer_name!r}", {row: solutions[row] for row in rows}, data.column_names)
+        report_unreadable(f"{name}, column {answer_name!r}", {row: solutions[row] for row in rows}, data.column_names)
 
-    extras = data.remove_columns(["solution"] if answer_name == "solution" and solutions == answers else [])
-    extras = extras.rename_columns({c: f"original_{c}" for c in extras.column_names if c in _RESERVED})
-    if len(rows) < len(data):
-        extras = extras.select(rows, keep_in_memory=True).flatten_indices(keep_in_memory=True)
-    return Problems(
-        rows,
-        [problems[row].strip() if isinstance(problems[row], str) else problems[row] for row in rows],
-        None if solutions is None else [solutions[row] for row in rows],
-        extras,
-    )
+    is_copy = answer_name == "solution" and solutions == answers
+    extras = _keep(data.remove_columns(["solution"] if is_copy else []), rows)
+    kept = [problems[row].strip() if isinstance(problems[row], str) else problems[row] for row in rows]
+    if problem_name not in data.column_names or problems != content.parts[0].cells:
+        extras = _side_by_side(_make_room(extras, WHOLE_PROBLEM), Dataset.from_dict({WHOLE_PROBLEM: kept}))
+    return Problems(rows, kept, solutions and [solutions[row] for row in rows], extras, opened.split)
 
 
-def _is_blank(cell: object) -> bool:
-    return cell is None or cell == [] or (isinstance(cell, str) and not cell.strip())
+def _keep(data: Dataset, rows: list[int]) -> Dataset:
+    for name in _RESERVED:
+        data = _make_room(data, name)
+    if len(rows) == len(data):
+        return data
+    return data.select(rows, keep_in_memory=True).flatten_indices(keep_in_memory=True)
+
+
+def _make_room(data: Dataset, name: str) -> Dataset:
+    if name not in data.column_names:
+        return data
+    return _make_room(data, f"original_{name}").rename_column(name, f"original_{name}")
+
+
+def _side_by_side(*parts: Dataset) -> Dataset:
+    return concatenate_datasets(list(parts), axis=1)
 
 
 def _filled_rows(data: Dataset, name: str, column: str, problems: list[Any]) -> list[int]:
     """The rows that aren't empty throughout. Each must have a problem."""
     rows = []
     for row, problem in enumerate(problems):
-        if _is_blank(problem) and all(map(_is_blank, data[row].values())):
+        if is_blank(problem) and all(map(is_blank, data[row].values())):
             continue
         is_messages = isinstance(problem, list) and all(isinstance(m, dict) and "content" in m for m in problem)
-        if _is_blank(problem) or not (isinstance(problem, str) or is_messages):
-            fault = "is empty" if _is_blank(problem) else f"holds {str(problem)[:40]}, not text or chat messages"
+        if is_blank(problem) or not (isinstance(problem, str) or is_messages):
+            fault = "is empty" if is_blank(problem) else f"holds {str(problem)[:40]}, not text or chat messages"
             raise InputError(f"{name}, row {row + 1}: column {column!r} {fault}. Columns found: {data.column_names}.")
         if isinstance(problem, str) and problem.strip() == column:
             raise InputError(f"{name}, row {row + 1}: the header is repeated. Columns found: {data.column_names}.")
@@ -155,21 +165,3 @@ def _filled_rows(data: Dataset, name: str, column: str, problems: list[Any]) -> 
     if not rows:
         raise InputError(f"{name} has no rows. Columns found: {data.column_names}.")
     return rows
-
-
-def _report_unreadable(where: str, solutions: dict[int, str], columns: list[str]) -> None:
-    verdicts = {solution: is_readable(solution) for solution in set(solutions.values())}
-    unreadable = [row for row, solution in solutions.items() if not verdicts[solution]]
-    examples = ", ".join(f"row {row + 1}: {solutions[row][:40]!r}" for row in unreadable[:3])
-    if len(unreadable) == len(solutions):
-        raise InputError(
-            f"{where}: none of the {len(solutions)} gold answers can be read ({examples}). Columns found: {columns}. "
-            "Name the column of final answers with answer_column."
-        )
-    if unreadable:
-        warnings.warn(
-            f"{where}: {len(unreadable)} of {len(solutions)} gold answers can't be read ({examples}). Their responses "
-            "get no reward.",
-            ZVPWarning,
-            stacklevel=4,
-        )

@@ -3,53 +3,66 @@
 import csv
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import datasets
 import pyarrow as pa
 from datasets import Dataset, DatasetDict
 from pyarrow import parquet
 
+from trl_zvp.data.conversations import is_conversation
 from trl_zvp.errors import InputError
 
 ORIGINAL_DAPO = "BytedTsinghua-SIA/DAPO-Math-17k"
 SHORT_NAMES = {
-    "math": ("DigitalLearningGmbH/MATH-lighteval", "train"),
-    "dapo-math-17k": ("open-r1/DAPO-Math-17k-Processed", "train"),
-    "dapo-math-17k-original": (ORIGINAL_DAPO, "train"),
-    "numinamath-cot": ("AI-MO/NuminaMath-CoT", "train"),
-    "minerva": ("math-ai/minervamath", "test"),
-    "amc23": ("math-ai/amc23", "test"),
-    "math500": ("HuggingFaceH4/MATH-500", "test"),
-    "aime24": ("HuggingFaceH4/aime_2024", "train"),
-    "aime25": ("math-ai/aime25", "test"),
-    "olympiadbench": ("math-ai/olympiadbench", "test"),
+    "math": ("DigitalLearningGmbH/MATH-lighteval", ["train", "test"]),
+    "dapo-math-17k": ("open-r1/DAPO-Math-17k-Processed", ["train"]),
+    "dapo-math-17k-original": (ORIGINAL_DAPO, ["train"]),
+    "numinamath-cot": ("AI-MO/NuminaMath-CoT", ["train", "test"]),
+    "minerva": ("math-ai/minervamath", ["test"]),
+    "amc23": ("math-ai/amc23", ["test"]),
+    "math500": ("HuggingFaceH4/MATH-500", ["test"]),
+    "aime24": ("HuggingFaceH4/aime_2024", ["train"]),
+    "aime25": ("math-ai/aime25", ["test"]),
+    "olympiadbench": ("math-ai/olympiadbench", ["test"]),
 }
 _FORMATS = (".jsonl", ".json", ".ndjson", ".csv", ".tsv", ".parquet")
 
 
-def hub_source(source: str) -> tuple[str, str] | None:
-    """A short name's id and split. A local file of that name comes first; a folder only if it is a saved data set."""
+class Source(NamedTuple):
+    data: Dataset
+    split: str | None = None
+
+
+def hub_source(source: str) -> tuple[str, list[str]] | None:
+    """A short name's id and splits. A local file of that name comes first; a folder only if it is a saved data set."""
     return None if Path(source).is_file() or _is_saved(Path(source)) else SHORT_NAMES.get(source.lower())
 
 
-def open_source(source: str, split: str | None, config: str | None, is_header: Callable[[list[str]], bool]) -> Dataset:
+def open_source(
+    source: str,
+    split: str | None,
+    default_splits: Sequence[str],
+    config: str | None,
+    is_header: Callable[[list[str]], bool],
+) -> Source:
     """Read `source`. `is_header` tells whether a table's row names the wanted columns."""
     path = Path(source).expanduser()
     try:
         if known := hub_source(source):
-            return datasets.load_dataset(known[0], config, split=split or known[1])
+            split = split or _default_split(known[1], default_splits)
+            return Source(datasets.load_dataset(known[0], config, split=split), split)
         if path.is_file() and split not in (None, "train"):
             raise InputError(f"{source} is one file, so it has no split {split!r}. Name that split's own file.")
         if path.is_file():
-            return _read_file(path, is_header)
+            return Source(_read_file(path, is_header))
         if _is_saved(path):
-            return _one_split(datasets.load_from_disk(str(path)), split, source)
+            return _one_split(datasets.load_from_disk(str(path)), split, default_splits, source)
         is_hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) and not path.parent.is_dir()
         if path.is_dir() or (is_hub_id and path.suffix.lower() not in _FORMATS):
-            return _one_split(datasets.load_dataset(source, config, split=split), None, source)
+            return _one_split(datasets.load_dataset(source, config, split=split), split, default_splits, source)
     except InputError:
         raise
     except UnicodeError as error:
@@ -66,13 +79,18 @@ def _is_saved(path: Path) -> bool:
     return (path / "state.json").is_file() or (path / "dataset_dict.json").is_file()
 
 
-def _one_split(data: Dataset | DatasetDict, split: str | None, source: str) -> Dataset:
+def _default_split(splits: Sequence[str], preferred: Sequence[str]) -> str:
+    return splits[0] if len(splits) == 1 else next((name for name in preferred if name in splits), preferred[0])
+
+
+def _one_split(data: Dataset | DatasetDict, split: str | None, default_splits: Sequence[str], source: str) -> Source:
     if isinstance(data, Dataset):
-        return data
-    split = split or (next(iter(data)) if len(data) == 1 else "train")
-    if split not in data:
-        raise InputError(f"{source} has no split {split!r}. Its splits are: {', '.join(map(str, data))}.")
-    return data[split]
+        return Source(data, str(data.split) if data.split else split)
+    splits = [str(name) for name in data]
+    split = split or _default_split(splits, default_splits)
+    if split not in splits:
+        raise InputError(f"{source} has no split {split!r}. Its splits are: {', '.join(splits)}.")
+    return Source(data[split], split)
 
 
 def _read_file(path: Path, is_header: Callable[[list[str]], bool]) -> Dataset:
@@ -128,7 +146,8 @@ def _read_json(path: Path, text: str) -> dict[str, list[Any]]:
             line = error.lineno if found[0] == "[" else text.count("\n", 0, found.start()) + 1
             columns = f" Columns found: {list(rows[0])}." if rows and isinstance(rows[0], dict) else ""
             raise InputError(f"{path}, line {line}: not valid JSON ({error.msg}).{columns}") from error
-        rows += value if isinstance(value, list) else [value]
+        rows += value if isinstance(value, list) and not is_conversation(value) else [value]
+    rows = [{"conversations": row} if is_conversation(row) else row for row in rows]
     for number, row in enumerate(rows, 1):
         if not isinstance(row, dict):
             raise InputError(f"{path}, row {number}: expected an object with named fields, found {str(row)[:40]!r}.")

@@ -1,17 +1,23 @@
 """Turn a problem into a prompt."""
 
+import logging
+import re
 from contextlib import suppress
 from operator import eq
+from pathlib import Path
 from typing import Any
 
 from datasets import Dataset
 
-from trl_zvp.data.columns import PROBLEM_COLUMNS
+from trl_zvp.data.layouts import PROBLEM_COLUMNS
 from trl_zvp.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 Messages = list[dict[str, Any]]
 Template = str | Messages
 
+WHOLE_PROBLEM = "whole_problem"  # the column that keeps a problem which no one column of the source holds
 _INSTRUCTION = "Work through it step by step, and put the final answer in \\boxed{}."
 TEMPLATES: dict[str, Template] = {
     "chat": [{"role": "user", "content": f"{{problem}}\n\n{_INSTRUCTION}"}],
@@ -63,7 +69,8 @@ def infer_template(data: Any) -> Template | None:
         return None
     data = data.with_format(None)
     first, prompts = data[0], data["prompt"][:]
-    names = sorted(first.keys() - {"prompt", "solution"}, key=lambda n: (n not in PROBLEM_COLUMNS, -len(str(first[n]))))
+    names = [name for name in first if name not in ("prompt", "solution")]
+    names.sort(key=lambda name: (name != WHOLE_PROBLEM, name not in PROBLEM_COLUMNS, -len(str(first[name]))))
     for name in (name for name in names if isinstance(first[name], str | list)):
         problems = [cell.strip() if isinstance(cell, str) else cell for cell in data[name][:]]
         # The longest problem is the least likely to also occur in the template's own words.
@@ -83,6 +90,32 @@ def choose_template(template: Template, tokenizer: Any, is_math: bool = True) ->
         raise InputError(f"{tokenizer.name_or_path} has no chat template. Set the prompt template to 'base' or a text.")
     if template != "auto":
         return template
-    if tokenizer.chat_template:
-        return "chat" if is_math else _BARE_CHAT
-    return "base" if is_math else "raw"
+    sign = _base_model_sign(tokenizer)
+    name = ("base" if is_math else "raw") if sign else ("chat" if is_math else "user")
+    reason = sign or "has a chat template"
+    logger.info("Using the prompt template %r, as %s %s.", name, tokenizer.name_or_path or "the model", reason)
+    return _BARE_CHAT if name == "user" else name
+
+
+def _base_model_sign(tokenizer: Any) -> str | None:
+    """Why the model is taken not to be tuned for chat, if it is. Qwen's base models ship a chat template too."""
+    if not tokenizer.chat_template:
+        return "has no chat template"
+    path, chat = str(tokenizer.name_or_path), str(tokenizer.chat_template)
+    # The folders above say nothing about the model, but the Hub's cache keeps its name two levels up.
+    name = Path(re.sub(r"[\\/]snapshots[\\/]\w+[\\/]?$", "", path)).name.casefold()
+    words = re.split(r"[-_ ]+", name)
+    if {"instruct", "chat", "it", "sft", "dpo", "distill", "thinking"}.intersection(words):
+        return None
+    # A user's folder `base` or `run1-base` is as likely the starting point of an experiment.
+    is_published = not Path(path).is_dir() or re.search(r"\d[bm][-_]", name)
+    if is_published and {"base", "pt"}.intersection(words[1:]):
+        return "is named as a base model"
+    end = str(tokenizer.eos_token)
+    if (
+        end in ("<|endoftext|>", "<|end_of_text|>")
+        and "<|im_end|>" in chat
+        and not (end in chat or "eos_token" in chat)
+    ):
+        return f"ends its text with {end}, which its chat template never uses"
+    return None
