@@ -9,7 +9,7 @@ from datasets import Dataset, DatasetDict
 from trl_zvp import InputError, load_problems
 
 PROBLEMS = ['Half of {x}, or "\\frac{x}{2}"?', "Two\nlines; é", "Padded?", "Big?", "Sodium?", "When?", "Exact?"]
-ANSWERS = ["1/2", "3,5", "025", "1e5", "NA", "2024-01-02", "0.10"]
+ANSWERS = ["1/2", "3, 5", "025", "1e5", "NA", "2024-01-02", "0.10"]
 ROWS = [{"problem": problem, "answer": answer} for problem, answer in zip(PROBLEMS, ANSWERS, strict=True)]
 
 

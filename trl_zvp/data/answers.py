@@ -2,7 +2,9 @@
 
 import re
 import warnings
+from typing import Any
 
+from trl_zvp.data.columns import Column
 from trl_zvp.data.layouts import Content
 from trl_zvp.errors import InputError, ZVPWarning
 from trl_zvp.grading.extract import gold_answer
@@ -11,21 +13,51 @@ from trl_zvp.grading.reward import is_readable
 # ASDiv's `9 (apples)`. The brackets of `2 (x)`, `3 (mod 5)` and `6 (million)` are part of the value.
 _WITH_NOUN = re.compile(r"(-?\d[\d.,/: ]*%?) \(([^\W\d][^()]*|\$)\)")
 _NOUN = re.compile(r"(?!.*(?:illion|thousand|hundred|dozen|\bmod\b|\b(?:sin|cos|tan|log)\b))(?=.*\w{3})[^\d+*^=\\]+")
+_COMMA_NUMBER = re.compile(r"[^\d,(\[{]*\d+(?:[. \u00a0\u202f]\d{3})*,\d+(?:[eE][-+]?\d+)?[^\d,]*")
 
 
-def final_answers(content: Content, math_answers: bool) -> list[str] | None:
-    """Each row's final answer, as text."""
+def solutions_of(content: Content, math_answers: bool) -> list[Any] | None:
+    """Each row's final answer as text. For other tasks than mathematics, text, lists and objects stay as they are."""
     if content.answers is None:
         return None
-    golds = [content.letters.get(row) or gold_answer(cell) for row, cell in enumerate(content.answers.cells)]
     always_nouns = any(part.name.casefold() == "body" for part in content.parts)
-    return [_without_nouns(gold, always_nouns) if math_answers and gold.endswith(")") else gold for gold in golds]
+
+    def solution(cell: Any) -> Any:
+        if not math_answers:
+            return cell if isinstance(cell, str | list | dict) else gold_answer(cell)
+        gold = gold_answer(cell)
+        return _without_nouns(gold, always_nouns) if gold.endswith(")") else gold
+
+    return [content.letters.get(row) or solution(cell) for row, cell in enumerate(content.answers.cells)]
 
 
 def _without_nouns(gold: str, always_nouns: bool) -> str:
     parts = [_WITH_NOUN.fullmatch(part.strip()) for part in gold.split(";")]
     numbers = [part[1].strip() for part in parts if part and (always_nouns or _NOUN.fullmatch(part[2]))]
     return ", ".join(numbers) if len(numbers) == len(parts) else gold
+
+
+def refuse_decimal_commas(source: str, answers: Column) -> None:
+    """For a table with semicolons, which spreadsheets write where the decimal sign is a comma."""
+    for row, cell in enumerate(answers.cells):
+        if "," in cell and _COMMA_NUMBER.fullmatch(gold := gold_answer(cell)):
+            raise InputError(
+                f"{source}, row {row + 1}, column {answers.name!r}: in a file with semicolons, {gold!r} could be a "
+                "decimal or a list. Write a decimal with a point (2.5), a list with a space after each comma (2, 5), "
+                "and no thousands separator."
+            )
+
+
+def report_objects(source: str, answers: Column) -> None:
+    """Warn of gold answers that are objects, since no response will match their text."""
+    if found := next(((row, cell) for row, cell in enumerate(answers.cells) if cell and isinstance(cell, dict)), None):
+        warnings.warn(
+            f"{source}, row {found[0] + 1}: the gold answer is an object, and would be graded as its text. Name one of "
+            f"its fields with answer_column, such as '{answers.name}.{next(iter(found[1]))}', or set "
+            "math_answers=False.",
+            ZVPWarning,
+            stacklevel=4,
+        )
 
 
 def report_unreadable(where: str, solutions: dict[int, str], columns: list[str]) -> None:

@@ -6,14 +6,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from datasets import Dataset, concatenate_datasets
+from datasets import Dataset
 
-from trl_zvp.data.answers import final_answers, report_unreadable
+from trl_zvp.data.answers import refuse_decimal_commas, report_objects, report_unreadable, solutions_of
 from trl_zvp.data.columns import is_blank
-from trl_zvp.data.layouts import is_header, read_content
-from trl_zvp.data.sources import ORIGINAL_DAPO, Source, hub_source, open_source
+from trl_zvp.data.escapes import check_escapes
+from trl_zvp.data.files import Source
+from trl_zvp.data.layouts import Content, is_header, read_content
+from trl_zvp.data.sources import ORIGINAL_DAPO, hub_source, open_source
+from trl_zvp.data.storage import side_by_side, to_dataset
 from trl_zvp.data.templates import WHOLE_PROBLEM, Template, make_prompt, resolve_template
 from trl_zvp.errors import InputError, require_count
+from trl_zvp.grading.extract import gold_answer
 
 # TRL passes or reads these itself, so a column of the same name would break the call of a reward function or be lost.
 _RESERVED = ("prompt", "solution", "prompts", "completion", "completions", "completion_ids")
@@ -25,7 +29,7 @@ class Problems:
 
     rows: list[int]  # their places in the source
     problems: list[Any]
-    solutions: list[str] | None
+    solutions: list[Any] | None  # text, unless `math_answers` is off
     extras: Dataset  # with the problem's own column, from which `infer_template` works
     split: str | None = None  # the one that was read; `None` for a file
 
@@ -35,7 +39,7 @@ class Problems:
         columns: dict[str, list[Any]] = {"prompt": [make_prompt(problem, template) for problem in self.problems]}
         if self.solutions is not None:
             columns["solution"] = self.solutions
-        return _side_by_side(Dataset.from_dict(columns), self.extras)
+        return side_by_side(to_dataset(columns), self.extras)
 
 
 def load_problems(
@@ -65,7 +69,8 @@ def load_problems(
         max_problems: Keep a random subset of this size, in its original order.
         seed: Of that subset.
         deduplicate: Keep the first of rows with the same problem and answer. Unset: only for the original DAPO set.
-        math_answers: `False` for other tasks: answers are then optional, and need not be readable as mathematics.
+        math_answers: `False` for other tasks: answers are then optional, and text, lists and objects stay as
+            written.
     """
     resolve_template(template)
     return read_problems(
@@ -112,23 +117,33 @@ def read_problems(
         deduplicate = (hub_source(name) or [name])[0] == ORIGINAL_DAPO
 
     content = read_content(data, name, problem_column, answer_column, math_answers)
-    (problem_name, problems), solutions = content.problems, final_answers(content, math_answers)
-    answer_name, answers = content.answers or (None, None)
-    rows = _filled_rows(data, name, problem_name, problems)
+    check_escapes(name, content.parts, content.answers, opened.json_file)
+    problems, solutions = content.problems.cells, solutions_of(content, math_answers)
+
+    rows = _filled_rows(data, name, *content.problems)
     if deduplicate:
-        firsts = {(str(problems[row]), solutions and solutions[row]): row for row in reversed(rows)}
+        firsts = {(str(problems[row]), solutions and repr(solutions[row])): row for row in reversed(rows)}
         rows = sorted(firsts.values())
     if max_problems is not None and max_problems < len(rows):
         rows = sorted(random.Random(seed).sample(rows, max_problems))
-    if math_answers and solutions is not None:
-        report_unreadable(f"{name}, column {answer_name!r}", {row: solutions[row] for row in rows}, data.column_names)
+    if math_answers and content.answers and solutions:
+        if opened.separator == ";":
+            refuse_decimal_commas(name, content.answers)
+        report_objects(name, content.answers)
+        where = f"{name}, column {content.answers.name!r}"
+        report_unreadable(where, {row: solutions[row] for row in rows}, data.column_names)
 
-    is_copy = answer_name == "solution" and solutions == answers
-    extras = _keep(data.remove_columns(["solution"] if is_copy else []), rows)
+    extras = _keep(data.remove_columns(["solution"] if _is_copied(content, solutions) else []), rows)
     kept = [problems[row].strip() if isinstance(problems[row], str) else problems[row] for row in rows]
-    if problem_name not in data.column_names or problems != content.parts[0].cells:
-        extras = _side_by_side(_make_room(extras, WHOLE_PROBLEM), Dataset.from_dict({WHOLE_PROBLEM: kept}))
+    if content.problems.name not in data.column_names or problems != content.parts[0].cells:
+        extras = side_by_side(_make_room(extras, WHOLE_PROBLEM), to_dataset({WHOLE_PROBLEM: kept}))
     return Problems(rows, kept, solutions and [solutions[row] for row in rows], extras, opened.split)
+
+
+def _is_copied(content: Content, solutions: list[Any] | None) -> bool:
+    """Whether the source's own `solution` holds final answers as text, so that the new one makes it needless."""
+    name, cells = content.answers or ("", [])
+    return name == "solution" and solutions == cells == [gold_answer(cell) for cell in cells]
 
 
 def _keep(data: Dataset, rows: list[int]) -> Dataset:
@@ -143,10 +158,6 @@ def _make_room(data: Dataset, name: str) -> Dataset:
     if name not in data.column_names:
         return data
     return _make_room(data, f"original_{name}").rename_column(name, f"original_{name}")
-
-
-def _side_by_side(*parts: Dataset) -> Dataset:
-    return concatenate_datasets(list(parts), axis=1)
 
 
 def _filled_rows(data: Dataset, name: str, column: str, problems: list[Any]) -> list[int]:

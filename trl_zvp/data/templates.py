@@ -9,6 +9,7 @@ from typing import Any
 
 from datasets import Dataset
 
+from trl_zvp.data.escapes import refuse_control_characters
 from trl_zvp.data.layouts import PROBLEM_COLUMNS
 from trl_zvp.errors import InputError
 
@@ -37,6 +38,8 @@ def resolve_template(template: Template) -> Template:
         texts = [str(message["content"]) for message in template]
     else:
         texts = []
+    for text in texts:
+        refuse_control_characters(text, "The prompt template")
     if not any("{problem}" in text for text in texts):
         raise InputError(
             f"The prompt template {template!r} is not valid. Give one of {', '.join(map(repr, TEMPLATES))}, a text "
