@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from string import ascii_uppercase
 from typing import Any, NamedTuple
@@ -89,28 +89,57 @@ def read_content(
     problem_column: str | None,
     answer_column: str | None,
     math_answers: bool,
-    placed: Collection[str] = (),
+    placed: Sequence[Column] = (),
 ) -> Content:
     """Read `data` by its layout. The template puts the columns `placed` into the prompt itself."""
     layout, main = _find_layout(data, source, problem_column, math_answers)
     turns = [split_conversation(cell, layout.holds_reply) for cell in main.cells]
     content = Content(Column(main.name, [problem for problem, _ in turns]), parts=[main])
     answer_names = (*ANSWER_COLUMNS, *layout.answers, *(_MATH_ANSWER_COLUMNS if math_answers else ()))
-    if answer_column:
-        content.answers = named_column(data, source, "answer", answer_column)
-    else:
-        content.answers = find_column(data, source, "answer", answer_names)
+    content.answers = _find_answers(data, source, answer_column, answer_names)
     if content.answers is None and any(reply is not None for _, reply in turns):
         content.answers = Column(main.name, [reply for _, reply in turns])
 
-    free = data.remove_columns([name for name in placed if name != main.name.partition(".")[0]])
+    # A column that names the right option is never put into a prompt, whatever the template says.
+    kept = (main.name.partition(".")[0], *_KEYS)
+    free = data.remove_columns([column.name for column in placed if not same_names(kept, column.name)])
     if not problem_column:
         _add_parts(content, free, source, layout)
         _add_options(content, free, source, () if answer_column else _KEYS)
     _check_unused(content, free, source, is_chosen=bool(problem_column))
+    content.parts += placed
     if math_answers and content.answers is None:
-        raise column_error(data, source, "answer", f"no answer column (looked for {', '.join(answer_names)})")
+        raise _no_answers(data, source, answer_names)
     return content
+
+
+def read_placed_content(
+    data: Dataset,
+    source: str,
+    answer_column: str | None,
+    math_answers: bool,
+    placed: Sequence[Column],
+    texts: list[str],
+) -> Content:
+    """For a template without `{problem}`. The `texts` of the columns `placed` stand for the problems."""
+    names = [column.name for column in placed]
+    layout = next((layout for layout in LAYOUTS if same_names(names, layout.problem)), Layout(""))
+    further = (*layout.answers, *(_MATH_ANSWER_COLUMNS if math_answers else ()))
+    answer_names = (*ANSWER_COLUMNS, *(name for name in further if not same_names(names, name)))
+    answers = _find_answers(data, source, answer_column, answer_names)
+    if math_answers and answers is None:
+        raise _no_answers(data, source, answer_names)
+    content = Content(Column(", ".join(names), texts), answers, parts=list(placed))
+    _check_unused(content, data, source, is_chosen=True)
+    return content
+
+
+def _find_answers(data: Dataset, source: str, wanted: str | None, known: Sequence[str]) -> Column | None:
+    return named_column(data, source, "answer", wanted) if wanted else find_column(data, source, "answer", known)
+
+
+def _no_answers(data: Dataset, source: str, known: Sequence[str]) -> InputError:
+    return column_error(data, source, "answer", f"no answer column (looked for {', '.join(known)})")
 
 
 def _find_layout(data: Dataset, source: str, wanted: str | None, math_answers: bool) -> tuple[Layout, Column]:

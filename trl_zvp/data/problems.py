@@ -9,13 +9,14 @@ from typing import Any
 from datasets import Dataset
 
 from trl_zvp.data.answers import refuse_decimal_commas, report_objects, report_unreadable, solutions_of
-from trl_zvp.data.columns import is_blank
+from trl_zvp.data.columns import Column, is_blank
 from trl_zvp.data.escapes import check_escapes
+from trl_zvp.data.fields import as_text, check_fields, field_columns, nothing_to_fill, report_blanks
 from trl_zvp.data.files import Source
-from trl_zvp.data.layouts import Content, is_header, read_content
+from trl_zvp.data.layouts import Content, is_header, read_content, read_placed_content
 from trl_zvp.data.sources import ORIGINAL_DAPO, hub_source, open_source
 from trl_zvp.data.storage import side_by_side, to_dataset
-from trl_zvp.data.templates import WHOLE_PROBLEM, Template, make_prompt, resolve_template
+from trl_zvp.data.templates import WHOLE_PROBLEM, Messages, Template, make_prompt, resolve_template, template_fields
 from trl_zvp.errors import InputError, require_count
 from trl_zvp.grading.extract import gold_answer
 
@@ -32,11 +33,30 @@ class Problems:
     solutions: list[Any] | None  # text, unless `math_answers` is off
     extras: Dataset  # with the problem's own column, from which `infer_template` works
     split: str | None = None  # the one that was read; `None` for a file
+    answer_column: str | None = None  # the source's, which no template may put into a prompt
+    has_problems: bool = True  # if not, `problems` holds the text of the columns that the template named
+
+    def prompts(self, template: Template) -> list[str | Messages]:
+        """One prompt for each problem."""
+        template = resolve_template(template)
+        fields = template_fields(template)
+        # The template knows the columns by the source's names.
+        names = {"prompt" if name == "original_prompt" else name: name for name in self.extras.column_names}
+        columns = field_columns(fields, list(names), self.answer_column)
+        check_fields(fields, columns, list(names), self.has_problems)
+        texts = {field: [as_text(cell) for cell in self.extras[names[name]][:]] for field, name in columns.items()}
+        report_blanks(texts, self.rows)
+        prompts = [
+            make_prompt(problem, template, {field: cells[index] for field, cells in texts.items()})
+            for index, problem in enumerate(self.problems)
+        ]
+        if len(set(map(type, prompts))) > 1:
+            raise InputError("Some problems are text and others are messages. Set the prompt template to 'user'.")
+        return prompts
 
     def with_template(self, template: Template) -> Dataset:
         """The data set for a trainer."""
-        template = resolve_template(template)
-        columns: dict[str, list[Any]] = {"prompt": [make_prompt(problem, template) for problem in self.problems]}
+        columns: dict[str, list[Any]] = {"prompt": self.prompts(template)}
         if self.solutions is not None:
             columns["solution"] = self.solutions
         return side_by_side(to_dataset(columns), self.extras)
@@ -61,7 +81,8 @@ def load_problems(
 
     Args:
         source: A JSONL, JSON, CSV, TSV or Parquet file, a saved data set, a Hub id, a short name, or a `Dataset`.
-        template: `"chat"`, `"base"`, `"raw"`, or your own text or list of messages with `{problem}` in it.
+        template: `"chat"`, `"base"`, `"raw"`, `"user"`, or your own text or list of messages, with `{problem}` or
+            the names of columns in braces.
         split: Of a saved or Hub data set. Unset: `"train"`, or its only one.
         config_name: Of a Hub data set.
         problem_column: Use this column alone. Unset: the whole problem, from the columns of a known layout.
@@ -72,9 +93,9 @@ def load_problems(
         math_answers: `False` for other tasks: answers are then optional, and text, lists and objects stay as
             written.
     """
-    resolve_template(template)
     return read_problems(
         source,
+        template=resolve_template(template),
         split=split,
         config_name=config_name,
         problem_column=problem_column,
@@ -98,17 +119,20 @@ def read_problems(
     deduplicate: bool | None = None,
     math_answers: bool = True,
     default_splits: Sequence[str] = ("train",),
+    template: Template | None = None,
 ) -> Problems:
     """`load_problems` up to the template, which may depend on a model that isn't loaded yet.
 
-    Without a `split`, the first of `default_splits` that the source has is read, or its only one.
+    Without a `split`, the first of `default_splits` that the source has is read, or its only one. Give the `template`
+    where it is known, since the columns that it names count as used, and without `{problem}` none is looked for.
     """
+    fields = ["problem"] if template is None or template == "auto" else template_fields(resolve_template(template))
     if max_problems is not None:
         require_count("max_problems", max_problems)
     if isinstance(source, Dataset):
         opened, name = Source(source.with_format(None)), "The data set"
     else:
-        name, wanted = os.fspath(source), [problem_column] if problem_column else []
+        name, wanted = os.fspath(source), [problem_column] if problem_column else [] if "problem" in fields else fields
         opened = open_source(name, split, default_splits, config_name, lambda row: is_header(row, wanted))
     data = opened.data
     if not len(data):
@@ -116,13 +140,22 @@ def read_problems(
     if deduplicate is None:
         deduplicate = (hub_source(name) or [name])[0] == ORIGINAL_DAPO
 
-    content = read_content(data, name, problem_column, answer_column, math_answers)
+    columns = field_columns(fields, data.column_names, answer_column)
+    placed = [Column(column, data[column][:]) for column in dict.fromkeys(columns.values())]
+    if has_problems := "problem" in fields or bool(problem_column):
+        content = read_content(data, name, problem_column, answer_column, math_answers, placed)
+    elif placed:
+        texts = ["\n\n".join(map(as_text, cells)) for cells in zip(*(c.cells for c in placed), strict=True)]
+        content = read_placed_content(data, name, answer_column, math_answers, placed, texts)
+    else:
+        raise nothing_to_fill(fields, data.column_names)
     check_escapes(name, content.parts, content.answers, opened.json_file)
     problems, solutions = content.problems.cells, solutions_of(content, math_answers)
 
     rows = _filled_rows(data, name, *content.problems)
     if deduplicate:
-        firsts = {(str(problems[row]), solutions and repr(solutions[row])): row for row in reversed(rows)}
+        compared = [problems, *(column.cells for column in placed), *([solutions] if solutions else [])]
+        firsts = {tuple(str(cells[row]) for cells in compared): row for row in reversed(rows)}
         rows = sorted(firsts.values())
     if max_problems is not None and max_problems < len(rows):
         rows = sorted(random.Random(seed).sample(rows, max_problems))
@@ -135,9 +168,11 @@ def read_problems(
 
     extras = _keep(data.remove_columns(["solution"] if _is_copied(content, solutions) else []), rows)
     kept = [problems[row].strip() if isinstance(problems[row], str) else problems[row] for row in rows]
-    if content.problems.name not in data.column_names or problems != content.parts[0].cells:
+    if has_problems and (content.problems.name not in data.column_names or problems != content.parts[0].cells):
         extras = side_by_side(_make_room(extras, WHOLE_PROBLEM), to_dataset({WHOLE_PROBLEM: kept}))
-    return Problems(rows, kept, solutions and [solutions[row] for row in rows], extras, opened.split)
+    solutions = solutions and [solutions[row] for row in rows]
+    gold = content.answers.name if content.answers else None
+    return Problems(rows, kept, solutions, extras, opened.split, gold, has_problems)
 
 
 def _is_copied(content: Content, solutions: list[Any] | None) -> bool:
