@@ -1,4 +1,4 @@
-"""Time and memory of `load_problems` at 17,000 rows and at ten times that."""
+"""CPU time and memory of `load_problems` at 17,000 rows and at ten times that."""
 
 import tempfile
 import time
@@ -19,9 +19,9 @@ def write(path: Path, rows: int) -> None:
 
 def measure(path: Path) -> tuple[float, float]:
     datasets.disable_progress_bars()
-    before, start = reset_peak("cpu"), time.perf_counter()
+    before, start = reset_peak("cpu"), time.process_time()
     load_problems(path, deduplicate=True)
-    return time.perf_counter() - start, peak_mib("cpu") - before
+    return time.process_time() - start, peak_mib("cpu") - before
 
 
 def compare(rows: int) -> None:
