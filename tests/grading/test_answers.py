@@ -2,8 +2,10 @@
 
 import json
 import random
+from fractions import Fraction
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from trl_zvp import InputError, math_reward
@@ -213,6 +215,15 @@ def test_another_answer(gold, answer):
         "\\fbox{8}",
         "\\boxed{ 8 }\r\n",
         "\\boxed{3}</think>\\boxed{8}",
+        "<answer>8</answer>",
+        "<answer>\nThe answer is $8$.\n</answer>",
+        "<answer>So $x = \\boxed{8}$.</answer>",
+        "\\boxed{3} is a first guess. <answer>8</answer>",
+        "<answer>3</answer> misses five cases, so \\boxed{8}",
+        "\\boxed{8}\nTo verify this answer: 8 + 2 = 10, and no case is left.",
+        "\\boxed{8}\n\n**Final answer:** She has 8 apples left after 3 days.",
+        "\\boxed{8}\nAnswer: as shown above.",
+        "\\boxed{3}\nThe correct answer: 8",
         [{"role": "assistant", "content": "\\boxed{8}"}],
         [{"role": "assistant", "content": [{"type": "text", "text": "\\boxed{8}"}]}],
         [{"role": "assistant"}, {"role": "tool", "content": "3"}, {"role": "assistant", "content": "\\boxed{8}"}],
@@ -242,6 +253,16 @@ def test_ways_to_give_an_answer(completion):
         "Answer:",
         "\\boxed{8} but really \\boxed{3",
         "<think>\\boxed{8}",
+        "<answer>3</answer> or <answer>8</answer>",
+        "\\boxed{8} <answer>3</answer>",
+        "<answer></answer>",
+        "<think><answer>8</answer></think>",
+        "\\boxed{8}\nAnswer: 3",
+        "\\boxed{8}\nAnswer: She keeps 3 apples.",
+        "\\boxed{8}\nAnswer: She keeps three apples.",
+        "\\boxed{8}\nAnswer: There is no solution.",
+        "\\boxed{8}\nAnswer: It is 8 or maybe 3.",
+        "\\boxed{8}\nLet me check the answer: it is wrong.",
         "<think>\\boxed{8}</think>",
         [{"role": "assistant", "content": None}, {"role": "tool", "content": "\\boxed{8}"}],
         None,
@@ -251,7 +272,12 @@ def test_no_single_right_answer(completion):
     assert score("8", completion) == 0
 
 
-@pytest.mark.parametrize("gold", [8, 8.0, ["8"], "So $x=\\boxed{8}$.", "3+5=8\n#### 8", " $8$ "])
+RECORDS = [{"style": "rule", "ground_truth": "8"}, {"result": 8}, np.array([8]), np.float32(8), Fraction(16, 2)]
+
+
+@pytest.mark.parametrize(
+    "gold", [8, 8.0, ["8"], "So $x=\\boxed{8}$.", "3+5=8\n#### 8", " $8$ ", "8 (apples)", *RECORDS]
+)
 def test_forms_of_gold(gold):
     assert score(gold, "\\boxed{8}") == 1
 
@@ -265,6 +291,7 @@ def test_forms_of_gold(gold):
         "$$",
         "\\text{}",
         [],
+        {"low": 8, "high": 9},
         "\\frac{1}{",
         "\\frac{}{}",
         "?",
@@ -273,6 +300,16 @@ def test_forms_of_gold(gold):
 )
 def test_unreadable_gold(gold):
     assert score(gold, "\\boxed{8}") is None
+
+
+def test_the_word_between_boxed_conditions_counts():
+    completions = [f"$\\boxed{{x>1}}$ {word} $\\boxed{{x<4}}$" for word in ("and", "or")]
+    assert math_reward(completions, ["(1,4)"] * 2) == [1, 0]
+
+
+def test_a_sentence_after_a_boxed_word():
+    endings = ["It falls on a Monday, a week later.", "It is Tuesday"]
+    assert math_reward([f"\\boxed{{\\text{{Monday}}}}\nAnswer: {end}" for end in endings], ["Monday"] * 2) == [1, 0]
 
 
 def test_small_float_gold():

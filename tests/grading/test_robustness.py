@@ -16,6 +16,7 @@ from trl_zvp.grading import reward
 
 HALF = "\\boxed{\\frac{2}{4}}"
 TOWER = "\\boxed{9^{9^{9^{9}}}}"
+STALL = "\\boxed{\\binom{2000000000}{1000000000}}"  # the parser multiplies it out
 
 
 def workers(process=None):
@@ -37,12 +38,21 @@ def test_threads_get_their_own_verdicts():
         "\\boxed{" + "1+" * 500_000 + "1}",
         "\\boxed{" * 150_000,
         "Answer: " * 130_000,
+        "<answer>" * 130_000,
+        "\\boxed{1}" + "\nAnswer: it fits well" * 50_000,
+        "\\boxed{x<1} or " * 50_000,
+        "\\boxed{0." + "3" * 1900 + "x}",
+        "\\boxed{1" + " cm" * 600 + "!}",
         "\\boxed{1} " + " " * 1_000_000 + "\\boxed{1}",
     ],
-    ids=["tower", "factorial", "nesting", "long sum", "open boxes", "labels", "spaces"],
+    ids=lambda completion: completion[:24],
 )
 def test_a_hostile_answer_scores_0_and_the_next_is_graded(completion):
     assert math_reward([completion, HALF], ["0.5", "0.5"]) == [0, 1]
+
+
+def test_an_answer_that_stalls_is_given_up_and_the_next_is_graded():
+    assert [(g.score, g.gave_up) for g in reward.grade_answers([STALL, HALF], ["0.5"] * 2)] == [(0, True), (1, False)]
 
 
 def test_an_answer_after_a_megabyte_of_text():
@@ -68,7 +78,7 @@ def test_a_completion_is_not_executed(tmp_path):
 @pytest.mark.parametrize("busy", [False, True])
 def test_an_unguarded_script_runs_once_and_its_worker_dies_with_it(tmp_path, busy):
     script = tmp_path / "unguarded.py"
-    then = f"math_reward([{TOWER!r}], ['1'])" if busy else "pass"
+    then = f"math_reward([{STALL!r}], ['1'])" if busy else "pass"
     script.write_text(
         f"from trl_zvp import math_reward\nprint(math_reward([{HALF!r}], ['0.5']), flush=True)\n{then}\ninput()"
     )

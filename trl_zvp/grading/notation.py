@@ -1,7 +1,13 @@
 """Rewrite the ways in which people and models write an answer into LaTeX that math-verify reads as meant."""
 
+import functools
 import re
 import unicodedata
+from typing import NamedTuple
+
+from trl_zvp.grading.latex import AND, BRACED, FONT, OR, rewriter
+from trl_zvp.grading.numerals import spell_decimals, spell_numbers
+from trl_zvp.grading.units import MEANINGFUL, Label, split_units
 
 _SYMBOLS = str.maketrans(
     {
@@ -13,61 +19,97 @@ _SYMBOLS = str.maketrans(
         "\N{DIVISION SIGN}": "/",
         "\N{FRACTION SLASH}": "/",
         "\N{PLUS-MINUS SIGN}": r"\pm ",
+        "\N{MINUS-OR-PLUS SIGN}": r"\mp ",
         "\N{LESS-THAN OR EQUAL TO}": r"\le ",
         "\N{GREATER-THAN OR EQUAL TO}": r"\ge ",
+        "\N{LESS-THAN OR SLANTED EQUAL TO}": r"\le ",
+        "\N{GREATER-THAN OR SLANTED EQUAL TO}": r"\ge ",
+        "\N{NOT EQUAL TO}": r"\ne ",
         "\N{INFINITY}": r"\infty ",
         "\N{UNION}": r"\cup ",
+        "\N{ELEMENT OF}": r"\in ",
+        "\N{FOR ALL}": r"\forall ",
+        "\N{EMPTY SET}": r"\emptyset ",
+        "\N{LOGICAL AND}": " and ",
+        "\N{LOGICAL OR}": " or ",
         "\N{GREEK SMALL LETTER PI}": r"\pi ",
         "\N{DEGREE SIGN}": r"^\circ ",
-        "\N{EURO SIGN}": "",
-        "\N{POUND SIGN}": "",
-        "\N{YEN SIGN}": "",
-        "\N{INDIAN RUPEE SIGN}": "",
+        "\N{PRIME}": "'",
+        "\N{RIGHT SINGLE QUOTATION MARK}": "'",
         "\N{IDEOGRAPHIC FULL STOP}": ".",
+        "\N{IDEOGRAPHIC COMMA}": ", ",
     }
 )
 _SUPERSCRIPTS = re.compile("[\u207b\u2070\u00b9\u00b2\u00b3\u2074-\u2079]+")
 _VULGAR_FRACTION = re.compile("[\u00bc-\u00be\u2150-\u215e]")
-_FONT = r"\\(?:text(?:bf|it|rm|normal|sf|tt)?|math(?:rm|bf|it|sf)|mbox|boldsymbol|bm|emph|underline)\s*"
-_NUMBER = r"\d+(?:\.\d*)?|\.\d+"
-_REWRITES = [
-    (re.compile(pattern), replacement)
-    for pattern, replacement in [
+_COMMANDS = {
+    **dict.fromkeys(["dfrac", "tfrac", "cfrac"], r"\frac"),
+    **dict.fromkeys(["dbinom", "tbinom"], r"\binom"),
+    **dict.fromkeys(["leq", "leqslant", "leqq"], r"\le "),
+    **dict.fromkeys(["geq", "geqslant", "geqq"], r"\ge "),
+    **dict.fromkeys(["vert", "lvert", "rvert", "mid"], "|"),
+    **dict.fromkeys(["land", "wedge"], " and "),
+    **dict.fromkeys(["lor", "vee"], " or "),
+    **{"lt": "<", "gt": ">", "neq": r"\ne ", "colon": ":", "lbrace": r"\{", "rbrace": r"\}", "middle": ""},
+    **{"varnothing": r"\emptyset", "empty": r"\emptyset", "degree": r"^\circ", "euro": "€", "pounds": "£"},
+    **{"lg": r"\log_{10}", "tg": r"\tan", "ctg": r"\cot", "arctg": r"\arctan", "cosec": r"\csc", "bmod": r"\mod"},
+}
+_PHRASES = {
+    r"(?:the )?(?:empty|null) set|no (?:real )?solutions?|\\\{ ?\\\}|空集|无解": r"\\emptyset",
+    r"all reals?(?: numbers)?|(?-i:\\mathbb ?(?:\{R\}|R))|全体实数": r"(-\\infty, \\infty)",
+    "(?:is )?less than|小于": "<",
+    "(?:is )?greater than|大于": ">",
+    "(?:is )?equal(?: to)?|等于": "=",
+}
+_ARGUMENT = rf"\s*({BRACED}|\\(?!frac|sqrt)[a-zA-Z]+|[a-zA-Z\d])"
+_DECIMAL = r"\d+(?:\.\d*)?|\.\d+"
+COMPARISON_SIGN = re.compile(r"[<>=]|\\(?:le|ge|ne)")
+
+_strip_markup = rewriter(
+    [
         (r"(?<=\d)(?:,\\!\s*|\{,\}|\\,)(?=\d{3}(?!\d))", ""),  # LaTeX's thousands separators
-        (r"(?<!\\)\\[()\[\]]|\\?\$|`|\\(?:left|right|[bB]igg?[lr]?)(?![a-zA-Z])\.?|\\(?:display|text)style|\\!", ""),
+        (r"(?<!\\)(?:\\[()\[\]]|\$)|`|\\(?:left|right|[bB]igg?[lr]?)(?![a-zA-Z])\.?|\\(?:display|text)style|\\!", ""),
+        (r"\\\$", "$"),
         (r"(?<!\\)\\[,;: ]|\\q?quad|~|\s+", " "),
         (r"(?<=[\d)a-z])\*\*(?=[\d(])", "^"),
-        (r"\*\*+|^[\s*_]+|(?<!\^)[\s*_]*\.?[\s*_]*$", ""),  # Markdown's emphasis, and the sentence's full stop
-        (r"\\[dtc]frac", r"\\frac"),
-        (r"\\([lg])eqslant", r"\\\1eq"),
-        (rf"(?i)^(?:{_FONT}\{{)\s*(?:final )?answer\s*:?\s*\}}\s*[:=]?|^(?:final )?answer\s*:|^\\approx|^=", ""),
+        (r"\*\*+|^[\s*_]+", ""),  # Markdown's emphasis
+        (r"\\([a-zA-Z]+)", lambda m: _COMMANDS.get(m[1], m[0])),
+        ("<=", r"\\le "),
+        (">=", r"\\ge "),
+        ("  +", " "),
+    ]
+)
+_respell = rewriter(
+    [
+        (r"(?<!\^)[\s*_]*+\.?[\s*_]*+$", ""),  # the sentence's full stop
+        (rf"(?i)^(?:{FONT}\{{)\s*(?:final )?answer\s*:?\s*\}}\s*[:=]?|^(?:final )?answer\s*:|^\\approx|^=(?=.)", ""),
+        (r"^答案?[:是为]", ""),
         ("\u221a\\s*(\\d+|[a-z]|\\([^()]*\\))", r"\\sqrt{\1}"),
-        (rf"{_FONT}\{{\s*(and|or)\s*\}}", r" \1 "),
-        (r",?\s+(?:and|or)\s+", ", "),
-        (rf"{_FONT}\{{([-+\d\s.,/%\\]*|[ei])\}}", r"\1"),  # numbers and constants set as text
+        (r"\\operatorname\{((?:arc)?(?:sin|cos|tan|cot)|sec|csc|ln|log|exp)\}", r"\\\1 "),
+        (
+            r"\{([^{}]+)\\(over|choose)(?![a-z])([^{}]+)\}",
+            lambda m: rf"\{'frac' if m[2] == 'over' else 'binom'}{{{m[1]}}}{{{m[3]}}}",
+        ),
+        (r"或者?", " or "),
+        (r"(?<=[\w{})\] ])(?:并?且|和|与|及)(?=[-\d\\a-zA-Z(\[ }])", " and "),
+        (rf"(?i){FONT}\{{[\s,]*(and|or)\s*\}}", r" \1 "),
+        (rf"{FONT}\{{([^{{}}]+?) (and|or)\s*\}}", r"\\text{\1} \2 "),
+        (r"(?i),?\s++(and|or)\s+", lambda m: f",{AND if m[1].lower() == 'and' else OR} "),
+        (rf"{FONT}\{{([-+\d\s.,/%\\<>=]*|[ei])\}}", r"\1"),  # numbers, signs and constants set as text
         (r"(?<=\d)\.(?![\d.])", ""),
         (r"(?<![\d.])\.(?=\d)", "0."),
-        (rf"(?<![\w.])({_NUMBER})[eE]\+?(-?\d+)(?![\d.])", r"(\1\\times 10^{\2})"),
-        (r"(?:\{\s*\})?\^\s*(?:\\circ|\{\s*\\circ\s*\})(?:\s*[CF]\b)?|\\degree", ""),
-        (rf"\s*(?:{_FONT}\{{\s*percent\s*\}}|percent\b|(?<!\\)%)", r"\\%"),
-        (r"^(-?\d+) +(\d+)/(\d+)$", r"\1\\frac{\2}{\3}"),
+        (rf"(?<![\w.])({_DECIMAL})[eE]\+?(-?\d+)(?![\d.])", r"(\1\\times 10^{\2})"),
+        (r"(?:\{\s*\})?\^\s*(?:\\circ|\{\s*\\circ\s*\})", r"^\\circ"),
+        (rf"\s*(?:{FONT}\{{\s*percent\s*\}}|percent\b|(?<!\\)%)", r"\\%"),
+        (rf"{FONT}\{{\s*percent\b", r"\\% \\text{"),
+        (r"^(-?\d+) +(\d+)/(\d+)\b", r"\1\\frac{\2}{\3}"),
+        # math-verify reads \frac123 as 1/23, as it is probably meant.
+        (rf"\\frac(?! ?\d\d\d){_ARGUMENT}{_ARGUMENT}", lambda m: r"\frac" + "".join(map(_braced, m.groups()))),
+        (r"\\sqrt ?(\\(?!frac|sqrt)[a-zA-Z]+)", r"\\sqrt{\1}"),
+        *((f"(?i)^(?:{phrase})$", meaning) for phrase, meaning in _PHRASES.items()),
     ]
-]
-_WRAPPED = re.compile(rf"{_FONT}\{{((?:[^{{}}]|\{{[^{{}}]*\}})*)\}}")
-_POWER = r"(?:\s*\^\s*(?:-?\d|\{\s*-?\d\s*\}))?"
-# A unit is set as text, or is a word or a known abbreviation. A single letter is a variable.
-_TEXT_UNIT = re.compile(
-    rf"(?<=[\w)}}%])(?:\s*(?:/|\\cdot)?\s*{_FONT}\{{[^{{}}\d]*(?:\^\{{?-?\d\}}?)?\s*\}}{_POWER})+\s*(?=,|$)"
 )
-_ABBREVIATION = r"[cdkm]m|[km]g|m[lL]|ft|in|yd|mi|lbs?|oz|hrs?|min|sec|mph|kph|sq|cu|km/h|m/s|deg|rad|eV|Hz"
-_NOT_A_UNIT = r"(?!(?:a?(?:rc)?(?:sin|cos|tan|cot|csc)h?|sqrt|log|exp|abc|xyz|bcd)\b)"
-_WORD_UNIT = re.compile(
-    rf"(?<=[\d}}])(?:\s*(?:{_ABBREVIATION})\b\.?{_POWER}|\s+{_NOT_A_UNIT}[A-Za-z]{{3,}}\b)+\s*(?=,|$)"
-)
-# Words that change the value or take it back, so that they must not be dropped as a unit.
-_MEANINGFUL = re.compile(
-    r"\b(?:hundred|thousand|[mb]illion|trillion|dozen|squared|cubed|factorial|not|maybe|wrong|pi)\b"
-)
+_WRAPPED = re.compile(rf"{FONT}\{{((?:[^{{}}]|\{{[^{{}}]*\}})*)\}}")
 _GROUPED = re.compile(r"-?[1-9]\d{0,2}(?:[, ]\d{3})+(?:\.\d+)?(?:\\%)?")
 _WORDS = re.compile(r"[^\W\d_]+(?:[-' ]+[^\W\d_]+)*")
 _STATEMENT = re.compile(
@@ -75,20 +117,37 @@ _STATEMENT = re.compile(
 )
 
 
-def normalise(answer: str) -> str:
-    """Strip delimiters, emphasis, currency signs and units, and spell numbers in one way."""
+class Answer(NamedTuple):
+    """An answer in one spelling."""
+
+    text: str  # with a comma for each "and" or "or", and no labels
+    joined: str  # the same, with the marks of "and" and "or"
+    labels: list[Label]
+    written: str  # the same, with its labels
+
+
+@functools.lru_cache(maxsize=4096)
+def tidy(answer: str) -> str:
+    """Strip delimiters and emphasis, and spell signs and commands in one way."""
     text = _SUPERSCRIPTS.sub(lambda m: f"^{{{unicodedata.normalize('NFKC', m[0])}}}", answer)
-    text = _VULGAR_FRACTION.sub(lambda m: f" {m[0]}", text)
-    text = unicodedata.normalize("NFKC", text).translate(_SYMBOLS)
-    for pattern, replacement in _REWRITES:
-        text = pattern.sub(replacement, text).strip()
-    if whole := _WRAPPED.fullmatch(text):
-        return normalise(whole[1])
-    for unit in (_TEXT_UNIT, _WORD_UNIT):
-        text = unit.sub(lambda m: m[0] if _MEANINGFUL.search(m[0]) else "", text)
-    if choice := re.fullmatch(r"\(?([A-J])\)", text):
-        return choice[1]
-    return text.strip()
+    text = _VULGAR_FRACTION.sub(lambda m: f" {m[0]}", text).replace("\N{DOUBLE-STRUCK CAPITAL R}", r"\mathbb{R}")
+    text = _strip_markup(unicodedata.normalize("NFKC", text).translate(_SYMBOLS))
+    whole = _WRAPPED.fullmatch(text.rstrip(" .*_"))
+    return tidy(whole[1]) if whole else text.strip()
+
+
+@functools.lru_cache(maxsize=4096)
+def normalise(answer: str, letters: bool = False) -> Answer:
+    """Spell numbers in one way, and take the labels off. With `letters`, the `m` of `5 m` is a unit."""
+    written = _respell(spell_decimals(tidy(answer)))
+    if whole := _WRAPPED.fullmatch(written):
+        return normalise(whole[1], letters)
+    joined, labels = split_units(spell_numbers(written), letters)
+    return Answer(re.sub(f"[{AND}{OR}]", "", joined), joined, labels, written)
+
+
+def _braced(argument: str) -> str:
+    return argument if argument.startswith("{") else f"{{{argument}}}"
 
 
 def readings(text: str) -> list[str]:
@@ -117,7 +176,7 @@ def is_product(letters: str) -> bool:
 def stated_value(text: str) -> str:
     """The value that ends a plain statement such as "The sum is 8". Any other text is returned as it is."""
     statement = _STATEMENT.fullmatch(text)
-    return statement[1] if statement and not _MEANINGFUL.search(text) else text
+    return statement[1] if statement and not MEANINGFUL.search(text) else text
 
 
 def is_prose(text: str) -> bool:

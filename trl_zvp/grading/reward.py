@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from trl_zvp.errors import InputError
 from trl_zvp.grading.client import GradingClient
-from trl_zvp.grading.extract import completion_text, extract_answer, gold_answer
-from trl_zvp.grading.notation import is_prose, normalise
+from trl_zvp.grading.extract import closes_think, completion_text, ends_in_think, extract_answer, gold_answer
+from trl_zvp.grading.notation import COMPARISON_SIGN, is_prose, tidy
 
 LONGEST_ANSWER = 2000  # characters
 _INTEGER = re.compile(r"-?[0-9]{1,100}")
@@ -28,18 +28,29 @@ def is_readable(gold: str) -> bool:
         return False
     if gold.isdecimal():
         return True
-    text = normalise(gold)
+    text = tidy(gold)
+    if COMPARISON_SIGN.fullmatch(text):
+        return True
     braces = re.sub(r"\\.", "", text)
     has_content = re.search(r"[^\W_]", re.sub(r"\\(?:frac|sqrt|boxed|text)(?![a-z])", "", text))
     return bool(has_content) and braces.count("{") == braces.count("}") and not is_prose(text)
 
 
-def grade_answers(completions: Sequence[Any], solutions: Sequence[Any]) -> list[Grade]:
-    """Grade each completion against its gold answer. An answer that recurs is graded once."""
+def grade_answers(
+    completions: Sequence[Any], solutions: Sequence[Any], prompt_opens_think: Sequence[bool] | None = None
+) -> list[Grade]:
+    """Grade each completion against its gold answer. An answer that recurs is graded once.
+
+    Where `prompt_opens_think` is true, a completion that never closes the `<think>` has no answer.
+    """
     if isinstance(solutions, str) or len(completions) != len(solutions):
         raise InputError(f"Grading needs a list with one solution for each of the {len(completions)} completions.")
+    opened = [False] * len(completions) if prompt_opens_think is None else prompt_opens_think
+    if isinstance(opened, bool) or len(opened) != len(completions):
+        raise InputError(f"prompt_opens_think needs a list with a bool for each of the {len(completions)} completions.")
+    texts = ("" if o and not closes_think(c) else completion_text(c) for c, o in zip(completions, opened, strict=True))
+    keys = [(gold_answer(gold), *extract_answer(text)) for text, gold in zip(texts, solutions, strict=True)]
     grades: dict[tuple[str, ...], Grade] = {}
-    keys = [(gold_answer(s), *extract_answer(completion_text(c))) for c, s in zip(completions, solutions, strict=True)]
     for key in keys:
         if key not in grades:
             grades[key] = _grade(key[0], list(key[1:]))
@@ -50,11 +61,17 @@ def math_reward(completions: Sequence[Any], solution: Sequence[Any], **kwargs: A
     """1.0 for a right final answer, 0.0 for any other, and `None` where the gold answer can't be read.
 
     Args:
-        completions: Strings or chat messages. The answer is the last box or `Answer:` line after any `</think>`.
+        completions: Strings or chat messages. The answer is the last box, `<answer>` or `Answer:` line after any
+            `</think>`.
         solution: The gold answers, as LaTeX, plain text, numbers or worked solutions.
-        kwargs: The data set's other columns, and TRL's `log_metric` and `log_extra`.
+        kwargs: The data set's other columns, and TRL's `prompts`, `log_metric` and `log_extra`. `prompt_opens_think`
+            says for each completion whether its rendered prompt ends inside a `<think>`. Without it `prompts` is
+            read, which doesn't show a tag that the chat template adds.
     """
-    grades = grade_answers(completions, solution)
+    opened = kwargs.get("prompt_opens_think")
+    if opened is None and kwargs.get("prompts") is not None:
+        opened = [ends_in_think(prompt) for prompt in kwargs["prompts"]]
+    grades = grade_answers(completions, solution, opened)
     if grades and (log_metric := kwargs.get("log_metric")):
         log_metric("grading/frac_timeout", sum(g.gave_up for g in grades) / len(grades))
         log_metric("grading/frac_no_answer", sum(g.answer is None for g in grades) / len(grades))
