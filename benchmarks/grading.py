@@ -1,8 +1,9 @@
-"""`math_reward` beside TRL's `accuracy_reward` on public gold answers: echoes, false accepts and speed."""
+"""`math_reward` beside TRL's `accuracy_reward` on public gold answers: echoes, false accepts, speed and towers."""
 
 import argparse
 import json
 import logging
+import random
 import re
 import time
 from collections.abc import Callable, Iterator
@@ -16,8 +17,24 @@ from trl.rewards import accuracy_reward
 
 from benchmarks.measure import print_row, spread
 from trl_zvp import load_problems, math_reward
+from trl_zvp.grading import reward
 
 FILES = ("minerva", "amc23", "math500", "aime24", "aime25", "olympiadbench", "gsm8k_test", "dapo_math_200")
+# Each letter becomes a digit from 3 to 9, and N a number of seven digits.
+TOWERS = (
+    "A^{B^{C^{D}}}",
+    "A^{B^{C^{D^{E}}}}",
+    "A^{N}+B^{C^{DE}}",
+    "\\frac{A^{B^{C^{D}}}-1}{E}",
+    "A^{B^{C^D}}-E^{B^{AC}}",
+    "2^{-A^{BC}}",
+    "(A^{BC})^{N}",
+    "x^{A^{B^{CD}}}",
+    "(A, B^{C^{DE}})",
+    "N!",
+    "(A^{BC})!",
+    "A^{BCD!}",
+)
 Case = tuple[str, str]  # a gold answer and a response
 
 
@@ -102,11 +119,54 @@ def speed(folder: Path, repeats: int = 3) -> None:
         print_row(name, spread([ours / theirs for ours, theirs in times]), spread([1000 * t for _, t in times]))
 
 
+def _tower(rng: random.Random) -> str:
+    text = re.sub("[A-E]", lambda _: str(rng.randint(3, 9)), rng.choice(TOWERS))
+    return text.replace("N", str(rng.randrange(10**6, 10**7)))
+
+
+def tower_batches(golds: list[str], rng: random.Random, group: int = 8) -> tuple[list[Case], list[Case]]:
+    """Groups of responses, of which about half are right, and the same with one in 20 replaced by a distinct tower."""
+    clean = [
+        (gold, boxed(rng.choice([gold, f"1 \\cdot ({gold})", rng.choice(golds), rng.choice(golds)])))
+        for gold in golds
+        for _ in range(group)
+    ]
+    mixed, seen = list(clean), set()
+    for row in rng.sample(range(len(clean)), round(len(clean) / 20)):
+        while (tower := _tower(rng)) in seen:
+            pass
+        seen.add(tower)
+        mixed[row] = (clean[row][0], boxed(tower))
+    return clean, mixed
+
+
+def towers(folder: Path, repeats: int = 3) -> None:
+    """Batches of 4,096 responses to MATH problems, in turns. Each gets a fresh worker, so nothing is cached there."""
+    golds = load_problems(folder / "math_train_1500.jsonl")["solution"][:]
+    rng = random.Random(0)
+    pairs, gave_up = [], 0
+    for _ in range(repeats):
+        seconds = []
+        for cases in tower_batches(rng.sample(golds, 512), rng):
+            reward._client.close()
+            scores(math_reward, [("0.5", boxed("1/2"))])
+            start = time.perf_counter()
+            grades = reward.grade_answers([response for _, response in cases], [gold for gold, _ in cases])
+            seconds.append(time.perf_counter() - start)
+            gave_up += sum(grade.gave_up for grade in grades)
+        pairs.append(seconds)
+    print()
+    print_row("time with 5% towers / clean", "clean, seconds", "answers given up", header=True)
+    print_row(spread([mixed / clean for clean, mixed in pairs]), spread([clean for clean, _ in pairs]), gave_up)
+
+
+PARTS: dict[str, Callable[[Path], None]] = {"speed": speed, "accuracy": accuracy, "towers": towers}
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks.grading", description=__doc__)
     parser.add_argument("data", type=Path, help=f"a folder with these as .jsonl: {', '.join(FILES)}, math_train_1500")
-    parser.add_argument("--parts", nargs="+", choices=["speed", "accuracy"], default=["speed", "accuracy"])
+    parser.add_argument("--parts", nargs="+", choices=list(PARTS), default=list(PARTS))
     options = parser.parse_args()
     logging.disable(logging.WARNING)
     for part in options.parts:
-        {"speed": speed, "accuracy": accuracy}[part](options.data)  # type: ignore[operator]
+        PARTS[part](options.data)
