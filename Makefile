@@ -4,7 +4,7 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 DEMO_DIR ?= runs/demo
 # The lowest versions that setup.cfg allows.
-OLDEST = trl==1.16.0 transformers==5.23.0 peft==0.20.0 accelerate==1.12.0 datasets==4.7.0
+OLDEST = trl==1.16.0 transformers==5.23.0 peft==0.22.0 accelerate==1.12.0 datasets==4.7.0
 QUICK = tests/method tests/sampling tests/test_config.py tests/trainers/test_private_names.py \
 	tests/trainers/test_zvp_reference.py tests/trainers/test_combinations.py
 

@@ -4,6 +4,8 @@ import argparse
 import tempfile
 from typing import Any
 
+from transformers import CompileConfig
+
 from benchmarks.measure import clock, in_fresh_process, peak_mib, print_row
 from benchmarks.step import TRAINERS
 from benchmarks.workload import GROUP, QWEN3_1_7B, Work, make_trainer
@@ -24,7 +26,9 @@ def measure(work: Work, name: str) -> tuple[float, float, list[list[int]]]:
     method, settings = VARIANTS[name]
     with tempfile.TemporaryDirectory() as scratch:
         trainer = make_trainer(work, *TRAINERS[method], scratch, **settings)
-    trainer.generation_config.disable_compile = "compiled" not in name
+    if "compiled" in name:  # TRL turns compilation off, and transformers leaves it off on a CPU
+        trainer.generation_config.disable_compile, trainer.generation_config.compile_config = False, CompileConfig()
+        trainer.generation_config.compile_config._compile_all_devices = True
     prompts = [prompt for prompt in trainer.train_dataset["prompt"][: work.prompts] for _ in range(GROUP)]
     for trainer.state.global_step in (0, 1):
         start = clock(work.device)

@@ -64,7 +64,7 @@ def search(work: Work) -> None:
 
 def compare(work: Work, repeats: int, rival: dict[str, Any]) -> None:
     """The update on scripted responses, and the whole step on sampled ones."""
-    print(f"\n{work.device}, {work.prompts} prompts, responses of median {work.median}; {repeats} pairs\n")
+    print(f"\n{work.device}, {work.prompts} prompts, responses of median {work.median}\n")
     titles = ("GRPO, s", "ZVP, s", "time ratio", "GRPO, MiB", "ZVP, MiB", "memory ratio")
     print_row("weights", "part", *titles, header=True)
     for lora in (True, False):
@@ -72,7 +72,7 @@ def compare(work: Work, repeats: int, rival: dict[str, Any]) -> None:
             case = replace(work, lora=lora, sampled=part == "step")
             pairs = [
                 (in_fresh_process(measure, case, "GRPO", rival), in_fresh_process(measure, case, "ZVP", {}))
-                for _ in range(repeats if lora else 1)
+                for _ in range(repeats if lora and part == "update" else 1)
             ]
             cells = []
             for name, form in ((part, ".1f"), ("memory", ",.0f")):
@@ -96,16 +96,16 @@ if __name__ == "__main__":
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--data", help="a file of GSM8K for the CPU's work (default: from the Hub)")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--repeats", type=int, default=3, help="pairs of runs for LoRA on short responses")
-    parser.add_argument("--rival_micro_batch", type=int, default=GROUP, help="the fastest in the part `rival`")
+    parser.add_argument("--repeats", type=int, default=3, help="pairs of runs for the LoRA update on short responses")
+    parser.add_argument("--rival_micro_batch", type=int, help="the fastest in the part `rival` (CPU: 2; GPU: 8)")
     options = parser.parse_args()
     os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
     short = Work("cpu", 50, data=options.data) if options.device == "cpu" else Work("cuda", 256, QWEN3_1_7B)
-    best = {"per_device_train_batch_size": options.rival_micro_batch}
+    best = {"per_device_train_batch_size": options.rival_micro_batch or (2 if options.device == "cpu" else GROUP)}
     actions = {
         "rival": lambda: search(short),
         "short": lambda: compare(short, options.repeats, best),
-        "long": lambda: compare(replace(short, median=4 * short.median), 1, best),
+        "long": lambda: compare(replace(short, median=3 * short.median), 1, best),
         "growth": lambda: growth(replace(short, median=short.median // 2, prompts=1)),
     }
     for chosen in options.parts:

@@ -49,11 +49,12 @@ def test_swap_train_push(tmp_path, tiny, hub, monkeypatch):
 
 
 def test_grpo_against_zvp(tmp_path, tiny):
-    outputs, redrawn = run("2_grpo_against_zvp", tmp_path, **tiny, ROLLOUTS=4, HELD_OUT=2)
-    assert len(shown(outputs, "image/png")) == 2 and redrawn
-    assert "within noise" in shown(outputs, "text/html")[-1]
+    outputs, _ = run("2_grpo_against_zvp", tmp_path, **tiny, ROLLOUTS=4, HELD_OUT=2, SEEDS=1)
+    assert "one seed gives no verdict" in shown(outputs, "text/html")[-1]
     for method in ("grpo", "zvp"):
-        logs = json.loads((tmp_path / "runs" / "compare" / method / "trainer_state.json").read_text())["log_history"]
+        logs = json.loads((tmp_path / "runs" / "compare" / f"{method}-seed0" / "trainer_state.json").read_text())[
+            "log_history"
+        ]
         assert (logs[-1]["rollouts"], logs[0]["grad_norm"] > 0) == (4, method == "zvp")
 
 

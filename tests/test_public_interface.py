@@ -28,7 +28,7 @@ publishing
 trainers
 evaluation
 report
-recipe
+recipe recipe_keys
 commands
 cli __main__ __init__
 """

@@ -1,4 +1,5 @@
 from .callbacks.live import LiveCurves as LiveCurves
+from .commands.compare import compare as compare
 from .config import DynamicSamplingConfig as DynamicSamplingConfig
 from .config import GRESOConfig as GRESOConfig
 from .config import MonitoredGRPOConfig as MonitoredGRPOConfig
@@ -11,12 +12,14 @@ from .errors import SamplingLimitError as SamplingLimitError
 from .errors import ZVPWarning as ZVPWarning
 from .evaluation.evaluate import evaluate_model as evaluate_model
 from .evaluation.probe import probe_model as probe_model
+from .grading.formats import think_answer_reward as think_answer_reward
 from .grading.reward import math_reward as math_reward
 from .method.groups import GroupKind as GroupKind
 from .method.groups import classify_groups as classify_groups
 from .method.groups import group_signs as group_signs
 from .method.responses import Responses as Responses
 from .method.rules.zvp import zvp_advantages as zvp_advantages
+from .publishing.export import export_model as export_model
 from .publishing.hub import push_run as push_run
 from .report.page import token_html as token_html
 from .report.page import write_report as write_report

@@ -18,7 +18,7 @@ class Part(NamedTuple):
 
 CHOICES = {
     "advantage_rule": {
-        "zvp": Part(zvp.zvp, "RL-ZVP", "2509.21880", zvp.SETTINGS),
+        "zvp": Part(zvp.zvp, "RL-ZVP", "2509.21880", (*zvp.SETTINGS, "zvp_collapse_guard")),
         "grpo": Part(grpo.grpo),
         "ngrpo": Part(ngrpo.ngrpo, "NGRPO", "2509.18851"),
         "maxrl": Part(maxrl.maxrl, "MaxRL", "2602.02710"),

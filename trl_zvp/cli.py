@@ -11,6 +11,7 @@ from typing import Any
 
 import trl_zvp
 from trl_zvp.errors import InputError, SamplingLimitError, ZVPWarning
+from trl_zvp.grading.calls import arose_in_reward
 
 _RECIPE_COMMANDS = ("probe", "train")
 
@@ -19,7 +20,7 @@ class _Command(argparse.ArgumentParser):
     """Its help shows the defaults of the function that it calls, which is imported only then."""
 
     def format_help(self) -> str:
-        parameters = inspect.signature(resolve_name(self.get_default("calls"))).parameters
+        parameters = inspect.signature(resolve_name(self.get_default("defaults_from"))).parameters
         for action in self._actions:
             default = getattr(parameters.get(action.dest), "default", None)
             if default not in (None, inspect.Parameter.empty):
@@ -40,11 +41,13 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND", parser_class=_Command)
     switch: dict[str, Any] = {"type": _boolean, "nargs": "?", "const": True, "metavar": "true|false"}
 
-    def command(name: str, calls: str, summary: str, shows: str | None = None) -> Any:
+    def command(name: str, calls: str, summary: str, shows: str | None = None, defaults_from: str = "") -> Any:
         """`shows` is a format for the function's result. TRL's parser reads the flags of a recipe's command."""
         options: dict[str, Any] = {"argument_default": argparse.SUPPRESS, "add_help": name not in _RECIPE_COMMANDS}
+        options["allow_abbrev"] = name != "compare"  # it passes on the flags that it doesn't know
         sub = commands.add_parser(name, help=summary, description=summary, **options)
         sub.set_defaults(calls=f"trl_zvp.{calls}", shows=shows, command=name)
+        sub.set_defaults(defaults_from=f"trl_zvp.{defaults_from or calls}")
         return sub.add_argument
 
     add = command("demo", "commands.demo:run_demo", "train a small model on generated sums, with no data download")
@@ -56,33 +59,67 @@ def build_parser() -> argparse.ArgumentParser:
     command("probe", "commands.probe:probe", "sample without training, and say whether RL-ZVP can help")
     command("train", "commands.train:train", "train with RL-ZVP or a rival method")
 
-    add = command("eval", "evaluation.evaluate:evaluate_model", "measure Acc@K and Pass@K; run it again to resume")
-    add("--model_name_or_path", required=True, help="a model, an adapter or a checkpoint")
-    add("--benchmarks", nargs="+", metavar="NAME_OR_FILE")
+    summary = "train several methods on several seeds, and say which is better; other flags are those of train"
+    add = command("compare", "commands.compare:compare", summary)
+    add("--config", metavar="FILE.yaml", help="the recipe")
+    add("--methods", nargs="+", metavar="METHOD[:KEY=VALUE,...]", help="the first is the baseline")
+    add("--seeds", type=int, help="how many")
+    add("--budget", help="what is equal among the methods: rollouts, updates or seconds")
+    add("--budget_size", type=float, help="(for rollouts and updates: the recipe's length)")
+    add("--benchmarks", nargs="+", metavar="NAME_OR_FILE", help="(the recipe's held-out data)")
+    add("--workers", type=int, help="runs at a time (one for each GPU)")
+    add("--output_dir")
+
+    summary = "score a model on held-out problems; run it again to resume"
+    add = command("eval", "commands.evaluate:evaluate", summary, None, "evaluation.evaluate:evaluate_model")
+    add("--config", metavar="FILE.yaml", help="a recipe, whose model and task the other flags override")
+    add("--model_name_or_path", help="a model, an adapter or a checkpoint")
+    add("--benchmarks", "--eval_dataset_name", nargs="+", metavar="NAME_OR_FILE")
     add("--output_dir", help="(eval/ in the model's folder)")
     add("--num_samples", type=int, metavar="K", help="responses for each problem")
     add("--max_completion_length", type=int)
     add("--temperature", type=float, help="0 is greedy")
     add("--top_p", type=float)
-    add("--prompt_template", help="chat, base, raw, or a text with {problem} (the one used in training)")
+    add("--prompt_template", help="chat, user, base, raw, or a text with fields (the one used in training)")
     add("--problem_column", help="(found by its name)")
     add("--answer_column", help="(found by its name)")
-    add("--split", help="of a saved or Hub data set")
-    add("--max_problems", type=int, help="a fixed random subset of each benchmark")
+    add("--system_prompt")
+    add("--keep_chat_template", **switch, help="send a text template as a user's message")
+    add("--reward_funcs", nargs="+", metavar="PATH", help="(those used in training)")
+    add("--reward_model_name_or_path")
+    add("--reward_weights", nargs="+", type=float)
+    add("--zvp_correctness_reward", nargs="+", metavar="NAME", help="the reward that is reported")
+    add("--zvp_reward_threshold", type=float, help="a reward above it is right")
+    add("--split", "--dataset_test_split", help="of a saved or Hub data set (test, else validation)")
+    add("--config_name", "--dataset_config", help="of a Hub data set")
+    add("--max_problems", "--max_eval_problems", type=int, help="a fixed random subset of each benchmark")
     add("--seed", type=int, help="of the sampling")
     add("--batch_size", type=int, help="responses generated at once (32; 512 with vLLM)")
     add("--dtype", help="(the model's own on a GPU, float32 on a CPU)")
+    add("--load_in_4bit", **switch, help="(as in training)")
+    add("--model_revision")
+    add("--trust_remote_code", **switch)
     add("--use_vllm", **switch)
     add("--vllm_gpu_memory_utilization", type=float)
 
-    add = command("report", "report.page:write_report", "write one HTML page that compares runs", "Wrote {}")
-    add("runs", nargs="+", metavar="RUN", help="folders from training or evaluation")
+    add = command(
+        "report", "commands.report:report", "write one HTML page on runs", "Wrote {}", "report.page:write_report"
+    )
+    add("runs", nargs="*", metavar="RUN", help="folders from training, evaluation or compare")
+    add("--config", metavar="FILE.yaml", help="a recipe, whose output_dir is one more")
     add("--output_dir", help="for report.html and its plots")
 
     add = command("push", "publishing.hub:push_run", "publish a model or adapter on the Hub", "Pushed {}")
     add("run", metavar="RUN", help="the folder that training saved")
     add("--hub_model_id", required=True, metavar="USER/NAME")
     add("--private", **switch)
+    add("--dry_run", **switch, help="list the files, and upload nothing")
+
+    add = command("export", "publishing.export:export_model", "merge an adapter into a plain model", "Wrote {}")
+    add("run", metavar="RUN", help="the adapter's folder")
+    add("--output_dir", required=True)
+    add("--dtype", help="of the weights")
+    add("--trust_remote_code", **switch)
     return parser
 
 
@@ -106,8 +143,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = build_parser()
     parsed, flags = parser.parse_known_args(argv)
     options = vars(parsed)
-    command, calls, shows = (options.pop(name) for name in ("command", "calls", "shows"))
-    if flags and command not in _RECIPE_COMMANDS:
+    command, calls, shows, _ = (options.pop(name) for name in ("command", "calls", "shows", "defaults_from"))
+    if command == "compare":
+        options["flags"] = flags
+    elif flags and command not in _RECIPE_COMMANDS:
         parser.error(f"unrecognized arguments: {' '.join(flags)}")
     try:
         with warnings.catch_warnings():
@@ -115,14 +154,16 @@ def main(argv: Sequence[str] | None = None) -> int:
             if command in _RECIPE_COMMANDS:
                 options["recipe"] = resolve_name("trl_zvp.recipe:parse_recipe")(flags, f"trl-zvp {command}")
             result = resolve_name(calls)(**options)
-        if command == "eval":
-            resolve_name("trl_zvp.evaluation.results:print_results")(result)
-        elif shows:
+        if shows:
             print(shows.format(result))
     except (InputError, SamplingLimitError, OSError) as error:
+        if arose_in_reward(error):
+            raise
         print(f"trl-zvp: error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
-        print("trl-zvp: interrupted. The same train or eval command resumes from what is saved.", file=sys.stderr)
+        print(
+            "trl-zvp: interrupted. The same train, eval or compare command resumes from what is saved.", file=sys.stderr
+        )
         return 130
     return 0

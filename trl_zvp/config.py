@@ -1,5 +1,7 @@
 """The trainers' settings."""
 
+import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
@@ -14,15 +16,24 @@ from trl_zvp.method.rules.zvp import ENTROPY_PEAKS, SHAPINGS
 from trl_zvp.sampling.prompts.greso import P_RANGE
 
 ENTROPY_BACKENDS = ("auto", "liger", "trl")
+LENGTH = ("max_steps", "num_train_epochs", "max_rollouts")
 _CHOICES = {"entropy_backend": ENTROPY_BACKENDS, "zvp_shaping": SHAPINGS, "zvp_entropy_peak": ENTROPY_PEAKS}
 _RANGES: dict[str, tuple[float, ...]] = dict.fromkeys(["zvp_alpha", "zvp_positive_weight", "zvp_negative_weight"], (0,))
 _RANGES |= dict.fromkeys(["greso_p_step", "greso_target_easy", "greso_target_hard"], (0, 1))
 _RANGES |= dict.fromkeys(["greso_p_easy", "greso_p_hard"], P_RANGE)
+# The beginnings of the settings that concern a run's length, logs, evaluation, files or hardware.
+_HARMLESS = (
+    "max_steps|num_train_epochs|max_rollouts|max_sampling_rounds|resume_from|output_dir|save_|enable_jit|do_|run_name|"
+    "log|report_to|project|trackio_|disable_tqdm|num_completions_to_print|skip_memory|include_|debug|hub_|push_to_hub|"
+    "eval_|.*_eval|metric_for_best|greater_is_better|per_device_|gradient_accumulation|steps_per_generation|local_rank|"
+    "use_cpu|dataloader_|ddp_|fsdp|deepspeed|accelerator_config|parallelism|.*_checkpointing|torch_|pad_to_multiple|"
+    "entropy_backend|pack_tokens|vllm_(server|group_port|gpu_memory|enable_sleep|tensor_parallel)|trust_remote_code|_"
+)
 
 
-def setting(default: Any, help: str) -> Any:
+def setting(default: Any, help: str, **options: Any) -> Any:
     """A dataclass field with the help text that the command line shows."""
-    return field(default=default, metadata={"help": help})
+    return field(default=default, metadata={"help": help, **options})
 
 
 class _RuleName(str):
@@ -52,12 +63,18 @@ class MonitoredGRPOConfig(GRPOConfig):
     prompt_selection: str | None = setting(None, f"{', '.join(CHOICES['prompt_selection'])}. Unset: the method's.")
     tied_groups: str | None = setting(None, f"{', '.join(CHOICES['tied_groups'])}. Unset: the method's.")
 
-    zvp_correctness_reward: str | None = setting(
+    zvp_correctness_reward: list[str] | str | None = setting(
         None,
-        "Name of the reward function that says right or wrong. Unset: the only function, or the only known "
-        "correctness reward among several, or else the weighted total.",
+        "Name of the reward function that says right or wrong, or of one for each task. Unset: the only function, or "
+        "the only one that is known or named as such, or else the weighted total.",
+        nargs="+",
     )
-    zvp_reward_threshold: float = setting(0.0, "A correctness reward above it is right.")
+    zvp_reward_threshold: float | None = setting(
+        None, "A correctness reward above it is right. Unset: a tie is shaped only where its side is beyond doubt."
+    )
+    zvp_shape_one_sided: bool = setting(
+        False, "Count a group that is wholly right or wholly wrong as tied, even where its graded rewards differ."
+    )
     entropy_backend: str = setting(
         "auto", "'liger', 'trl', or 'auto' for the faster one that is correct for this model and device."
     )
@@ -81,6 +98,10 @@ class MonitoredGRPOConfig(GRPOConfig):
         "response",
         "The maximum in the all-wrong formula: over the whole 'response' (the paper), or the 'running' one up to "
         "each token, which doesn't reward stopping early.",
+    )
+
+    zvp_collapse_guard: bool = setting(
+        False, "Leave an all-wrong group unshaped if it holds a response that ends at once beside a longer one."
     )
 
     max_sampling_rounds: int = setting(
@@ -117,7 +138,10 @@ class MonitoredGRPOConfig(GRPOConfig):
 
     def validate(self) -> None:
         """Raise `InputError` for a setting outside its valid values."""
-        require_number("zvp_reward_threshold", self.zvp_reward_threshold)
+        if self.zvp_reward_threshold is not None:
+            require_number("zvp_reward_threshold", self.zvp_reward_threshold)
+        if isinstance(self.zvp_correctness_reward, list) and len(self.zvp_correctness_reward) == 1:
+            self.zvp_correctness_reward = self.zvp_correctness_reward[0]
         for name, choices in _CHOICES.items():
             require_choice(name, getattr(self, name), choices)
         for name, limits in _RANGES.items():
@@ -156,6 +180,16 @@ class MonitoredGRPOConfig(GRPOConfig):
         unused = tuple(prefix for part in parts for prefix in part.prefixes)
         settings = MonitoredGRPOConfig.own_settings(self) | method._asdict()
         return {name: value for name, value in settings.items() if not name.startswith(unused)}
+
+    def defining_settings(self, method: Method) -> dict[str, Any]:
+        """Every setting that changes what an update does, as plain data. One that TRL adds later is among them."""
+        used, own = self.settings_of(method), MonitoredGRPOConfig.own_settings(self)
+        settings = {name: value for name, value in self.to_dict().items() if name not in own} | used
+        # The micro-batch and the number of processes may change where their product doesn't.
+        settings["responses_per_update"] = self.train_batch_size * self.gradient_accumulation_steps * self.world_size
+        settings["model_init_kwargs"] = {k: v for k, v in (settings["model_init_kwargs"] or {}).items() if k != "token"}
+        kept = {name: value for name, value in settings.items() if not re.match(_HARMLESS, name)}
+        return json.loads(json.dumps(kept, default=str))
 
 
 class ZVPConfig(MonitoredGRPOConfig):

@@ -1,20 +1,24 @@
-"""The settings of `trl-zvp train` and `trl-zvp probe`, from a YAML file and flags."""
+"""The settings of a task and its training, from a YAML file and flags."""
 
 import argparse
-import difflib
+import logging
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, NamedTuple
+from types import SimpleNamespace
+from typing import Any, NamedTuple, cast, get_type_hints
 
 import yaml
 from trl import ModelConfig, TrlParser
 
+from trl_zvp import recipe_keys
 from trl_zvp.choices import METHODS
 from trl_zvp.config import GRESOConfig, ZVPConfig, setting
 from trl_zvp.data.templates import resolve_template
 from trl_zvp.errors import InputError, require_choice, require_count
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -30,15 +34,22 @@ class TaskArguments:
     problem_column: str | None = setting(None, "Unset: found by its name.")
     answer_column: str | None = setting(None, "Unset: found by its name. 'a.b' is a nested field.")
     prompt_template: str = setting(
-        "auto", "'chat', 'base', 'raw', or a text with {problem}. 'auto' is 'chat' if the model has a chat template."
+        "auto", "'chat', 'user', 'base', 'raw', or a text with {problem} or other columns. 'auto' suits the model."
     )
     max_problems: int | None = setting(None, "Use a random subset of this size, drawn with data_seed (unset: 0).")
     max_eval_problems: int | None = setting(None, "The same for the evaluation set.")
     deduplicate: bool | None = setting(None, "Drop repeated problems. Unset: only for the original DAPO set.")
     reward_funcs: list[str] = field(
         default_factory=lambda: ["math_reward"],
-        metadata={"help": "Each 'math_reward', 'module.function' or 'file.py:function'. See also reward_weights."},
+        metadata={
+            "help": "Each 'math_reward', 'module.function' or 'file.py:function'; a factory with '(name=value)'."
+        },
     )
+    reward_model_name_or_path: str | None = setting(None, "A sequence classifier, as one more reward after those.")
+    system_prompt: str | None = setting(None, "A system message before each prompt.")
+    keep_chat_template: bool = setting(False, "Send a text template as a user's message, through the chat template.")
+    chat_template: str | None = setting(None, "Jinja that replaces the tokenizer's chat template.")
+    overwrite: bool = setting(False, "Replace a finished run, or another run, in output_dir.")
 
     def __post_init__(self) -> None:
         require_choice("method", self.method, METHODS)
@@ -61,27 +72,62 @@ class Recipe(NamedTuple):
     model: ModelConfig
 
 
-def parse_recipe(argv: Sequence[str], prog: str = "trl-zvp train") -> Recipe:
-    """Read `--config FILE` and the flags that override it."""
+def parse_recipe(
+    argv: Sequence[str], prog: str = "trl-zvp train", overrides: dict[str, Any] | None = None, training: bool = True
+) -> Recipe:
+    """Read `--config FILE`, the flags that override it, and `overrides` on top. Every bad key is reported at once.
+
+    Without `training`, nothing is asked of the hardware, and no device is touched.
+    """
     finder = argparse.ArgumentParser(prog=prog, add_help=False, allow_abbrev=False)
     finder.add_argument("--config", metavar="FILE.yaml", help="Settings by the names below. Flags override them.")
     found, flags = finder.parse_known_args(argv)
-    parser = TrlParser(
-        (TaskArguments, RunConfig, ModelConfig), prog=prog, usage=f"{prog} [--config FILE.yaml] [--SETTING VALUE ...]"
-    )
-    known = [name for kind in parser.dataclass_types for name in kind.__dataclass_fields__]
-    values = read_config(Path(found.config)) if found.config else {}
-    os.environ.update({name: str(value) for name, value in values.pop("env", {}).items()})
-    _refuse_unknown([name for name in values if name not in known], known, f" in {found.config}")
+    kinds = (TaskArguments, RunConfig, ModelConfig)
+    hints = {
+        name: hint for kind in kinds for name, hint in get_type_hints(kind).items() if name in kind.__dataclass_fields__
+    }
+    parser = TrlParser(kinds, prog=prog, usage=f"{prog} [--config FILE.yaml] [--SETTING VALUE ...]")
+    values, faults = read_config(Path(found.config)) if found.config else {}, []
+    environment = values.pop("env", {})
+    if not isinstance(environment, dict):
+        faults.append("env must hold lines of the form `NAME: value`. Give it some, or delete the line.")
+    values = recipe_keys.translate(values, hints, faults)
+    overrides = recipe_keys.translate(overrides or {}, hints, faults)
     parser.set_defaults_with_config(**values)
-    _refuse_unknown(parser.parse_known_args(flags)[1][:1], known, "")
+    parsed, rest = parser.parse_known_args([_renamed(flag) for flag in flags])
+    unknown = [flag.lstrip("-").partition("=")[0] for flag in rest if flag.startswith("--")] or rest
+    faults += [recipe_keys.unknown(name, hints) for name in unknown]
+    settings = vars(parsed) | overrides
+    if (
+        settings["reward_model_name_or_path"]
+        and "reward_funcs" not in values | overrides
+        and "--reward_funcs" not in flags
+    ):
+        settings["reward_funcs"] = []
+    settings["reward_funcs"] = recipe_keys.translate_rewards(settings["reward_funcs"], faults)
+    if not settings["model_name_or_path"]:
+        faults.append("model_name_or_path is missing. Give it in the config file, or as --model_name_or_path.")
+    if faults:
+        where = f"{found.config or 'The command'} has {len(faults)} faults:\n  " * (len(faults) > 1)
+        raise InputError(where + "\n  ".join(faults))
+    os.environ.update({name: str(value) for name, value in environment.items()})
+    task, args, model = ({f.name: settings[f.name] for f in fields(kind) if f.init} for kind in kinds)
     try:
-        recipe = Recipe(*parser.parse_args_into_dataclasses(flags, look_for_args_file=False))
+        return Recipe(
+            TaskArguments(**task),
+            RunConfig(**args) if training else cast(RunConfig, SimpleNamespace(**args)),
+            ModelConfig(**model),
+        )
     except (TypeError, ValueError) as error:  # TRL's and the Trainer's own checks
         raise InputError(str(error)) from error
-    if not recipe.model.model_name_or_path:
-        raise InputError("model_name_or_path is missing. Give it in the config file, or as --model_name_or_path.")
-    return recipe
+
+
+def _renamed(flag: str) -> str:
+    name, equals, value = flag.removeprefix("--").partition("=")
+    if not flag.startswith("--") or name not in recipe_keys.RENAMED:
+        return flag
+    logger.warning("Reading %s as %s.", name, recipe_keys.RENAMED[name])
+    return f"--{recipe_keys.RENAMED[name]}{equals}{value}"
 
 
 def read_config(path: Path, _seen: tuple[Path, ...] = ()) -> dict[str, Any]:
@@ -94,16 +140,5 @@ def read_config(path: Path, _seen: tuple[Path, ...] = ()) -> dict[str, Any]:
         raise InputError(f"Can't read the config file {path}: {error}") from error
     if not isinstance(values, dict):
         raise InputError(f"The config file {path} must hold lines of the form `setting: value`.")
-    for name, value in values.items():
-        if value is False and str(name).endswith("_strategy"):  # YAML reads a bare `no` as false
-            values[name] = "no"
-        if name in ("reward_funcs", "reward_weights") and not isinstance(value, list | None):
-            values[name] = [value]
     parent = values.pop("extends", None)
     return values if parent is None else read_config(path.parent / str(parent), (*_seen, path.resolve())) | values
-
-
-def _refuse_unknown(unknown: list[Any], known: list[str], where: str) -> None:
-    for name in unknown:
-        close = difflib.get_close_matches(str(name).lstrip("-"), known, n=1)
-        raise InputError(f"Unknown setting {name!r}{where}." + (f" Did you mean {close[0]!r}?" if close else ""))

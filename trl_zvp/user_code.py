@@ -1,9 +1,15 @@
-"""Import a user's function from a path that they gave."""
+"""Import a user's function from a path that they gave, and recognise it again."""
 
+import ast
+import functools
+import hashlib
+import inspect
 import os
+import re
 import runpy
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
@@ -11,21 +17,54 @@ from trl_zvp.errors import InputError
 
 
 def import_function(path: str, role: str) -> Callable[..., Any]:
-    """The function at `package.module.name`, `package.module:name` or `file.py:name`. A bare name is one of ours."""
+    """The function at `package.module.name`, `package.module:name` or `file.py:name`. A bare name is one of ours.
+
+    With `(name=value, ...)` after it, the path names a factory, which is called with those literal values.
+    """
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # a console script, unlike `python -m`, doesn't look here
-    file, _, name = path.rpartition(":")
+    target, arguments = re.fullmatch(r"(.*?\w)(\(.*\))?|.*", path, re.DOTALL).groups("")  # type: ignore[union-attr]
+    file, _, name = target.rpartition(":")
     try:
-        function = (
-            runpy.run_path(file)[name]
-            if file.endswith(".py")
-            else resolve_name(f"trl_zvp:{path}" if path.isidentifier() else path)
-        )
-    except (ImportError, AttributeError, KeyError, OSError, SyntaxError, ValueError) as error:
+        if file.endswith(".py"):
+            function = runpy.run_path(os.path.abspath(file))[name]
+        else:
+            function = resolve_name(f"trl_zvp:{target}" if target.isidentifier() else target)
+        if arguments:
+            call: Any = ast.parse(f"f{arguments}", mode="eval").body
+            function = function(
+                *map(ast.literal_eval, call.args), **{k.arg: ast.literal_eval(k.value) for k in call.keywords}
+            )
+    except (ImportError, AttributeError, KeyError, OSError, SyntaxError, TypeError, ValueError) as error:
         raise InputError(
             f"Can't import the {role} {path!r} ({type(error).__name__}: {error}). Write module.function or "
-            "file.py:function."
+            "file.py:function, or for a factory module.function(name=value)."
         ) from error
     if not callable(function):
         raise InputError(f"The {role} {path!r} is a {type(function).__name__}, not a function.")
     return function
+
+
+def import_path(function: Any) -> str | None:
+    """Where another process finds `function`. `None` for a closure, or one in the running script."""
+    module = sys.modules.get(getattr(function, "__module__", ""))
+    if not inspect.isfunction(function) or not module or module.__name__ == "__main__":
+        return None
+    if getattr(module, function.__name__, None) is not function:
+        return None
+    return f"{module.__name__ if module.__package__ else module.__file__}:{function.__name__}"
+
+
+def code_digest(function: Any) -> str:
+    """Changes with the code in the function's file, but not with its comments, nor with a release of ours or TRL's."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    function = inspect.unwrap(function if inspect.isroutine(function) else type(function).__call__)
+    code = getattr(function, "__code__", None)
+    if code is None or str(function.__module__).partition(".")[0] in ("trl", "trl_zvp", "torch"):
+        return "built in"
+    if function.__module__ != "__main__" and os.path.isfile(code.co_filename):
+        text = ast.unparse(ast.parse(Path(code.co_filename).read_bytes()))
+    else:  # a script or a notebook's cell, whose other lines are settings that may change
+        text = str([code.co_code, code.co_names, [c for c in code.co_consts if isinstance(c, str | int | float)]])
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

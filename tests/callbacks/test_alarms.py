@@ -3,8 +3,22 @@
 import warnings
 
 import pytest
+import torch
 
-from tests.support import EOS, MIXED, RIGHT, WRONG, Script, make_trainer
+from tests.reference import reference_change
+from tests.support import (
+    EOS,
+    MIXED,
+    RIGHT,
+    WRONG,
+    Script,
+    make_trainer,
+    relative_error,
+    step_logs,
+    tiny_model,
+    weight_change,
+    weights,
+)
 from trl_zvp import ZVPWarning
 
 CUT_OFF = {(group, slot) for group in (1, 3) for slot in range(4)}
@@ -31,7 +45,10 @@ RUNS = {
     "collapse": (shrinking([WRONG] * 3 + [MIXED], [WRONG] * 4), {}, {"collapse": 'zvp_entropy_peak="running"'}),
     "shorter and better": (shrinking([WRONG] * 3 + [MIXED], [RIGHT, WRONG, MIXED, RIGHT]), {}, {}),
     "large alpha": (Script(), {"zvp_alpha": 5.0}, {"shaping_dominates": "zvp_alpha"}),
-    "no ties": (Script(CONTINUOUS), {}, {"no_ties": "zvp_correctness_reward"}),
+    "no ties": (Script(CONTINUOUS), {}, {"no_ties": "zvp_shape_one_sided=True"}),
+    "several tasks": (Script([MIXED, [None] * 4, RIGHT, WRONG]), {}, {"unscored": "zvp_correctness_reward=["}),
+    "infinite": (Script([RIGHT, WRONG, MIXED, [1, 0, 0, -float("inf")]]), {}, {"infinite_reward": "finite"}),
+    "undecided": (Script([[0.6] * 4] * 4), {}, {"undecided": "zvp_reward_threshold=0.8"}),
     "no ties, no shaping": (Script(CONTINUOUS), {"zvp_alpha": 0}, {}),
 }
 
@@ -57,3 +74,23 @@ def test_a_sudden_collapse_is_reported_with_the_first_batch_that_shows_it(tmp_pa
     trainer = make_trainer(tmp_path, script, max_steps=3, learning_rate=1e-4)
     trainer.train()
     assert trainer.alarms.fired["collapse"] == 1
+
+
+def test_a_collapse_is_announced_before_the_update_that_would_cause_it_and_the_guard_prevents_that(tmp_path):
+    script = Script([WRONG, WRONG, RIGHT, MIXED])
+    groups = list(script.groups.values())
+    for group in groups[1:]:
+        group[0].tokens, group[0].trained = [EOS], [1]
+    trainer = make_trainer(tmp_path, script)
+    start = weights(trainer.model)
+    with warnings.catch_warnings(), pytest.raises(ZVPWarning, match=r"1 of this batch's 4.*zvp_collapse_guard=True"):
+        warnings.simplefilter("error", ZVPWarning)
+        trainer.train()
+    assert torch.equal(weights(trainer.model), start)
+
+    guarded = make_trainer(tmp_path, script, zvp_collapse_guard=True)
+    change = weight_change(guarded)
+    for response in groups[1]:
+        response.correctness = None  # so that the reference gives it no advantage
+    assert relative_error(change, reference_change(tiny_model(), groups, {})) < 1e-3
+    assert (guarded.alarms.fired, step_logs(guarded)[0]["groups/frac_guarded"]) == ({}, 0.25)

@@ -30,6 +30,10 @@ def test_it_trains_for_a_step(tmp_path, model_dir, problem_file, name):
     assert (tmp_path / ("adapter_model.safetensors" if recipe.model.use_peft else "model.safetensors")).exists()
 
 
+def test_the_single_gpu_recipes_guard_against_collapse():
+    assert all(parse(name).args.zvp_collapse_guard for name in RECIPES if "/" not in name)
+
+
 @pytest.mark.parametrize(
     ("name", "problems", "updates", "rollouts"),
     [("qwen3_1.7b_math", 7500, 672, 172_032), ("qwen3_8b_dapo", 17_398, 1056, 540_672)],
@@ -44,7 +48,8 @@ def test_the_papers_totals(tmp_path, name, problems, updates, rollouts):
     assert args.generation_batch_size == 512 * args.num_generations
     for method in ("ds", "greso"):
         budgeted = parse(f"paper/baselines/{name.split('_')[1]}_{method}_r.yaml").args
-        assert (budgeted.max_rollouts, budgeted.max_steps) == (rollouts, updates)
+        expected = (827_392, 1616) if (name, method) == ("qwen3_8b_dapo", "ds") else (rollouts, updates)
+        assert (budgeted.max_rollouts, budgeted.max_steps) == expected
 
 
 def test_no_two_share_an_output_dir():

@@ -2,8 +2,9 @@ import pytest
 import torch
 
 from tests.support import MIXED, RIGHT, WRONG
+from trl_zvp import ZVPConfig
 from trl_zvp.evaluation.advice import advise
-from trl_zvp.method.rollouts import Rollouts
+from trl_zvp.method.judge import Judge
 
 RUNNING, AVOID = 'zvp_entropy_peak="running"', "Avoid the default peak"
 
@@ -23,5 +24,6 @@ def test_the_outlook(groups, shortest, said, unsaid):
     rewards = torch.tensor(groups, dtype=torch.float32)
     lengths = torch.full(rewards.shape, 20)
     lengths[0, 0] = shortest
-    (advice,) = advise(Rollouts(rewards, rewards, lengths, lengths, torch.zeros_like(rewards, dtype=torch.bool)))
+    judge = Judge(["reward"], torch.ones(1), ZVPConfig(use_cpu=True))
+    (advice,) = advise(judge(rewards[..., None], lengths, torch.zeros_like(rewards, dtype=torch.bool)))
     assert [text for text in said + unsaid if text in advice] == said

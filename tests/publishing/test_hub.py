@@ -1,14 +1,17 @@
 """Publishing, through the real Hub client and the stand-in server."""
 
+import re
+import shutil
+
 import pytest
 from huggingface_hub import ModelCard
 from huggingface_hub.errors import HfHubHTTPError
 from markdown_it import MarkdownIt
 from peft import LoraConfig
 
-from tests.hub_server import TOKEN
-from tests.support import Script, flags, make_trainer, prompts_dataset
-from trl_zvp import GRESOTrainer, InputError, evaluate_model
+from tests.hub_server import TOKEN, card_errors
+from tests.support import Script, flags, make_trainer, prompts_dataset, tiny_model
+from trl_zvp import GRESOTrainer, InputError, evaluate_model, push_run
 from trl_zvp.cli import main
 
 
@@ -95,3 +98,74 @@ def test_names_in_the_card_stay_text(tmp_path, hub):
     trainer.push_to_hub(token=TOKEN)
     html = MarkdownIt().enable("table").render(card_of(hub).text)
     assert "<td>a|b &lt;script&gt;x&lt;/script&gt; [c](d) *e*</td>" in html
+
+
+def test_a_private_push_to_a_public_repository_uploads_nothing(tmp_path, hub, monkeypatch, capsys):
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    hub.repos["user/model"] = {}
+    trainer = make_trainer(tmp_path / "model")
+    with pytest.raises(InputError, match="is public"):
+        trainer.push_to_hub(private=True)
+    with pytest.raises(InputError, match="is public"):
+        make_trainer(tmp_path / "model", push_to_hub=True, hub_private_repo=True)
+    assert main(["push", str(tmp_path / "model"), "--hub_model_id", "user/model", "--private"]) == 2
+    assert hub.repos == {"user/model": {}}
+    assert main(["push", str(tmp_path / "model"), "--hub_model_id", "user/other", "--private"]) == 0
+    assert (hub.private, "model.safetensors" in hub.repos["user/other"]) == ({"user/other"}, True)
+
+
+@pytest.mark.parametrize("way", ["push", "every_save", "checkpoint"])
+def test_only_the_models_own_files_go_up_and_no_local_path(
+    tmp_path, hub, monkeypatch, capsys, model_dir, problem_file, way
+):
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    run, problems = tmp_path / "*a* <b>", shutil.copy(problem_file, tmp_path / "задачи 1.csv")
+    run.mkdir()
+    (run / "notes.txt").write_text("private")
+    changes = {"use_peft": True, "log_completions": True, "save_strategy": "steps", "hub_model_id": "user/model"}
+    changes |= {} if way == "push" else {"push_to_hub": True, "hub_strategy": way}
+    assert main(["train", *flags(run, model_dir, problem_file, **changes)]) == 0
+    evaluate_model(run, problems, num_samples=2, max_completion_length=2)
+    capsys.readouterr()
+    assert main(["push", str(run), "--hub_model_id", "user/dry", "--dry_run"]) == 0
+    listed = re.findall(r"^  (\S+) \(", capsys.readouterr().out, re.MULTILINE)
+    assert main(["push", str(run), "--hub_model_id", "user/model"]) == 0
+
+    files = hub.repos.pop("user/model")
+    assert hub.repos == {}
+    assert set(listed) == {name for name in files if name != "training_args.bin" and "last-checkpoint/" not in name}
+    assert sorted(listed) == [
+        *("README.md", "adapter_config.json", "adapter_model.safetensors", "chat_template.jinja"),
+        *("prompt_template.json", "tokenizer.json", "tokenizer_config.json", "training_setup.json"),
+    ]
+    assert ("last-checkpoint/optimizer.pt" in files) == (way == "checkpoint")
+    assert [name for name, content in files.items() if tmp_path.parent.name.encode() in content] == []
+    card = ModelCard(files["README.md"].decode())
+    assert 'model="user/model"' in card.text and "None" not in card.text
+    assert ("задачи 1", "acc@2") in scores(card)
+
+
+def test_the_heading_takes_a_folders_name_as_text(tmp_path):
+    make_trainer(tmp_path / "*a* <b> [c](d)").save_model()
+    html = MarkdownIt().render(ModelCard.load(tmp_path / "*a* <b> [c](d)" / "README.md").text)
+    assert "<h1>Model Card for *a* &lt;b&gt; [c](d)</h1>" in html
+
+
+def test_a_card_that_peft_wrote_loses_its_local_base_model(tmp_path, hub, model_dir):
+    make_trainer(tmp_path, model=model_dir, extra={"peft_config": LoraConfig(target_modules=["q_proj"])}).save_model(
+        tmp_path / "apart"
+    )
+    assert card_errors((tmp_path / "apart" / "README.md").read_text())
+    push_run(tmp_path / "apart", "user/model", token=TOKEN)
+    assert model_dir not in hub.repos["user/model"]["README.md"].decode()
+
+
+def test_scores_leave_the_card_with_their_weights(tmp_path, hub):
+    trainer = make_trainer(tmp_path)
+    trainer.evaluate(prompts_dataset())
+    trainer.save_model()
+    push_run(tmp_path, "user/model", token=TOKEN)
+    assert scores(card_of(hub))
+    tiny_model(initializer_range=0.1).save_pretrained(tmp_path)
+    push_run(tmp_path, "user/model", token=TOKEN)
+    assert scores(card_of(hub)) == {} and "acc@4" not in card_of(hub).text

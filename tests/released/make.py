@@ -44,7 +44,9 @@ def interface():
         for config in configs
     }
     commands = build_parser()._subparsers._group_actions[0].choices
-    options = {name: [(a.option_strings or [a.dest])[-1] for a in sub._actions] for name, sub in commands.items()}
+    options = {
+        name: [flag for a in sub._actions for flag in a.option_strings or [a.dest]] for name, sub in commands.items()
+    }
     return {"names": names, "keys": keys, "flags": options}
 
 

@@ -1,11 +1,13 @@
 import json
+import warnings
 from html.parser import HTMLParser
 
 import pytest
+from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer
 
-from tests.support import EOS, TOKENIZER, Script, make_trainer
-from trl_zvp import InputError, MonitoredGRPOTrainer, evaluate_model, token_html, write_report
+from tests.support import EOS, MIXED, TOKENIZER, WRONG, Script, make_trainer
+from trl_zvp import InputError, MonitoredGRPOTrainer, ZVPTrainer, evaluate_model, token_html, write_report
 from trl_zvp.cli import main
 from trl_zvp.evaluation.samplers import TransformersSampler
 from trl_zvp.report.comparison import compare
@@ -86,3 +88,66 @@ def test_folders_that_cant_be_reported(tmp_path, evaluated):
     (tmp_path / "results.json").write_text(json.dumps({"format_version": 2}))
     with pytest.raises(InputError, match=r"format version 2.*Upgrade"):
         write_report([tmp_path], tmp_path / "report")
+
+
+def page_of(tmp_path, *runs):
+    return Page(write_report(runs, tmp_path / "report").read_text())
+
+
+def test_scores_of_earlier_weights_are_marked(tmp_path, evaluated):
+    for steps in (1, 2):
+        trainer = make_trainer(tmp_path / "run", max_steps=steps)
+        trainer.train()
+        trainer.save_model()
+        evaluated(tmp_path / "run" / f"eval{steps}", steps, tmp_path / "run")
+    now, before = compare(read_runs([tmp_path / "run"]))[:2]
+    assert (now.run, now.verdict, now.score.mean) == ("run (update 2)", "baseline", 2 / 8)
+    assert (before.run, before.verdict[:11], before.difference) == (
+        "run (earlier weights, update 1)",
+        "out of date",
+        None,
+    )
+
+
+def test_what_a_decision_needs(tmp_path, evaluated):
+    script = Script([WRONG] * 4, formats=[MIXED] * 4)
+    extra = {
+        "reward_funcs": [script.correctness, script.format],
+        "eval_dataset": Dataset.from_dict({"prompt": script.prompts}),
+    }
+    runs = {"基準": (MonitoredGRPOTrainer, 0.1), "_hot": (ZVPTrainer, 1.0)}
+    for name, (trainer_class, rate) in runs.items():
+        trainer = make_trainer(
+            tmp_path / name, script, trainer_class, extra=extra, learning_rate=rate, seed=7, eval_strategy="steps"
+        )
+        trainer.train()
+        trainer.save_model()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Glyph")
+        text = page_of(tmp_path, *(tmp_path / name for name in runs)).text
+    for said in (
+        "more than the method: learning_rate 1.0, not 0.1.",
+        "eval_acc@4 0.0%",
+        "no_reward at update 0",
+        "[1] 基準",
+    ):
+        assert said in text
+    assert "Each reward" in text and script.prompts[3] in text and "trl-zvp eval" not in text
+    for name, solved in zip(runs, (8, 1), strict=True):
+        evaluated(tmp_path / name / "eval", solved, tmp_path / name)
+    assert compare(read_runs([tmp_path / name for name in runs]))[1].verdict == "worse, but with other learning_rate"
+
+
+def test_runs_that_differ_only_in_their_seed_are_one_method(tmp_path, evaluated):
+    for trainer_class, solved in {ZVPTrainer: (6, 8, 8), MonitoredGRPOTrainer: (1, 2, 3)}.items():
+        for seed in range(3):
+            run = tmp_path / "runs" / f"{trainer_class.method}{seed}"
+            trainer = make_trainer(run, None, trainer_class, seed=seed)
+            trainer.train()
+            trainer.save_model()
+            evaluated(run / "eval", solved[seed], run)
+    (tmp_path / "runs" / "notes.txt").touch()
+    text = page_of(tmp_path, *sorted((tmp_path / "runs").iterdir(), reverse=True)).text
+    # The differences are 5, 6 and 5 eighths, and t is 4.303 for two degrees of freedom.
+    assert "zvp is better than grpo: +66.7 (+48.7 to +84.6) points over 3 seeds." in text
+    assert "more than the method" not in text and "within noise" not in text

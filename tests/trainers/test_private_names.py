@@ -27,6 +27,8 @@ METHODS = {
     "_save_checkpoint": "model trial",
     "_save_optimizer_and_scheduler": "output_dir",
     "_load_optimizer_and_scheduler": "checkpoint",
+    "_push_from_checkpoint": "checkpoint_folder",
+    "_finish_current_push": "",
     "save_model": "output_dir _internal_call",
 }
 # name: whether it has the expected shape, after a step in two micro-batches

@@ -1,14 +1,16 @@
 """Warn once about each sign that a run is going wrong."""
 
 import warnings
-from collections import deque
+from collections import Counter, deque
 from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from trl_zvp.callbacks.reward_alarms import about_the_total, how_to_set, reward_faults
 from trl_zvp.choices import CHOICES, Method
 from trl_zvp.errors import ZVPWarning
 from trl_zvp.method.groups import GroupKind
+from trl_zvp.method.judge import Judge
 from trl_zvp.method.rollouts import Rollouts
 
 # Groups needed before something that never happened counts as a fault, and before a short run is judged at its end.
@@ -17,38 +19,52 @@ EVIDENCE, LEAST_EVIDENCE = 32, 4
 # enough for a collapse, so that case can't wait.
 LENGTH_WINDOW = 8
 DWARFING_RATIO = 2.0
+_GUARD = how_to_set("zvp_collapse_guard=True") + ' Another cure is `zvp_entropy_peak="running"`.'
 
 
 class Alarms(TrainerCallback):
     """Sees every rollout batch, whatever `logging_steps` is."""
 
-    def __init__(self, method: Method, args: Any) -> None:
+    def __init__(self, method: Method, judge: Judge, args: Any) -> None:
         is_zvp, is_own = method.advantage_rule == "zvp", method.advantage_rule not in CHOICES["advantage_rule"]
         self.shaping = is_zvp and args.zvp_alpha * (args.zvp_positive_weight + args.zvp_negative_weight) > 0
         papers_formula = (args.zvp_shaping, args.zvp_entropy_peak) == ("asymmetric", "response")
         # Whether the rule may spare a wrong response that ends at once.
         self.rewards_stopping = is_own or (self.shaping and args.zvp_negative_weight > 0 and papers_formula)
         self.fired: dict[str, int] = {}  # alarm: the number of updates before it fired
-        self._updates, self._speaks = 0, True
-        self._groups = self._tied = self._right = self._mixed = 0
+        self._judge, self._updates, self._speaks = judge, 0, args.process_index == 0
+        self._kinds: Counter[int] = Counter()
+        self._right = 0
         self._recent: deque[Rollouts] = deque(maxlen=EVIDENCE)
         self._start: list[Rollouts] = []
         self._sizes: dict[str, deque[float]] = {name: deque(maxlen=4) for name in ("grpo_abs", "shaped_abs")}
+        if not judge.columns and self._speaks:
+            warnings.warn(about_the_total(judge.names), ZVPWarning, stacklevel=3)
+
+    def observe_rewards(self, rollouts: Rollouts) -> None:
+        """Take in a batch from training or evaluation."""
+        for name, message in reward_faults(rollouts, [value for pair in self._judge.seen.values() for value in pair]):
+            self._fire(name, message)
 
     def observe(self, rollouts: Rollouts) -> None:
         """Take in a batch of training rollouts."""
         self._recent.append(rollouts)
-        self._groups += len(rollouts)
-        self._tied += rollouts.count(GroupKind.ALL_RIGHT, GroupKind.ALL_WRONG)
-        self._mixed += rollouts.count(GroupKind.MIXED)
+        self._kinds.update(rollouts.kinds.tolist())
         self._right += int(rollouts.right.sum())
+        if self.rewards_stopping and not rollouts.guarded and (at_risk := int(rollouts.at_risk.sum())):
+            self._fire(
+                "collapse",
+                f"The next update may teach the model to give up: {at_risk} of this batch's {len(rollouts)} groups are "
+                "all wrong and hold a response that ends at once, which the paper's formula spares while it penalises "
+                f"the longer ones. Restart with the guard, which leaves such groups unshaped. {_GUARD}",
+            )
         if sum(map(len, self._start)) < LENGTH_WINDOW // 2:
             self._start.append(rollouts)
         else:
             self._check_collapse(Rollouts.join(self._start), self._latest(LENGTH_WINDOW))
         if (latest := self._latest(LENGTH_WINDOW // 2)).ended_at_once_share > 0.5:
             self._check_collapse(self._start[0], latest)
-        if self._groups >= EVIDENCE:
+        if self._kinds.total() >= EVIDENCE:
             self._check_groups()
 
     def no_update(self, rollouts: int) -> None:
@@ -60,7 +76,7 @@ class Alarms(TrainerCallback):
         )
 
     def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        self._updates, self._speaks = state.global_step, state.is_world_process_zero
+        self._updates = state.global_step
 
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: dict[str, Any], **_: Any
@@ -74,11 +90,11 @@ class Alarms(TrainerCallback):
                 "shaping_dominates",
                 f"The shaped term ({shaped:.3g} a token) dwarfs GRPO's advantage ({grpo:.3g}), so tied groups drown "
                 "out the groups that tell right from wrong. The likely cause is a large zvp_alpha, or small unscaled "
-                "rewards. Lower zvp_alpha, or set scale_rewards='group'.",
+                "rewards. Lower zvp_alpha in a ZVPConfig, or set scale_rewards='group'.",
             )
 
     def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        if self._groups >= LEAST_EVIDENCE:
+        if self._kinds.total() >= LEAST_EVIDENCE:
             self._check_groups()
 
     def _latest(self, groups: int) -> Rollouts:
@@ -91,10 +107,18 @@ class Alarms(TrainerCallback):
         return Rollouts.join(batches)
 
     def _check_groups(self) -> None:
-        if self._right == self._mixed == 0:
+        groups, mixed, unscored = self._kinds.total(), self._kinds[GroupKind.MIXED], self._kinds[GroupKind.UNSCORED]
+        if groups / 4 <= unscored < groups:
+            self._fire(
+                "unscored",
+                f"{unscored / groups:.0%} of the groups have no correctness reward, so they are never shaped. If each "
+                f"task has a reward of its own, list those among {self._judge.names}. "
+                + how_to_set(f"zvp_correctness_reward={self._judge.names}"),
+            )
+        if self._right == mixed == self._kinds[GroupKind.UNDECIDED] == 0:
             self._fire(
                 "no_reward",
-                f"The grader has returned only 0 or None (no right answer) in {self._groups} groups. Either it can't "
+                f"The grader has returned only 0 or None (no right answer) in {groups} groups. Either it can't "
                 "find the answers or read the gold ones, or the problems are too hard. Set log_completions=True and "
                 "check that the prompt asks for the format that the grader reads; if it does, use easier problems.",
             )
@@ -106,11 +130,13 @@ class Alarms(TrainerCallback):
                 "may be unfinished rather than wrong. Raise max_completion_length, or set "
                 "mask_truncated_completions=True to leave such responses out.",
             )
-        if self.shaping and self._tied == 0 and self._mixed:
+        if self.shaping and mixed and mixed + unscored == groups:
             self._fire(
                 "no_ties",
-                f"No group has tied in {self._groups} groups, so RL-ZVP is doing nothing that GRPO wouldn't. The "
-                "likely cause is a continuous reward. Set zvp_correctness_reward to a reward that says right or wrong.",
+                f"No group has tied in {groups} groups, so RL-ZVP is doing nothing that GRPO wouldn't. The "
+                "likely cause is a graded or continuous reward. Name one that says right or wrong in "
+                "zvp_correctness_reward, or shape the groups that lie wholly on one side of zvp_reward_threshold. "
+                + how_to_set("zvp_shape_one_sided=True"),
             )
 
     def _check_collapse(self, start: Rollouts, recent: Rollouts) -> None:
@@ -125,7 +151,7 @@ class Alarms(TrainerCallback):
                 "collapse",
                 f"Responses have shrunk from {start.mean_length:.1f} to {recent.mean_length:.1f} tokens while most "
                 "groups are all wrong. A rule that spares a wrong response that ends at once, as the paper's formula "
-                'does, can teach the model to give up. For RL-ZVP, restart with zvp_entropy_peak="running".',
+                f"does, can teach the model to give up. Restart with the guard. {_GUARD}",
             )
 
     def _fire(self, name: str, message: str) -> None:

@@ -2,10 +2,12 @@
 
 import io
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import matplotlib
+import numpy as np
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
@@ -17,15 +19,16 @@ class Panel(NamedTuple):
     metric: str  # a regular expression for the logged name
     x: str = "step"
     is_share: bool = False
+    start: float | None = None  # the starting model's value
 
 
 _REWARD, _ACCURACY = Panel("Reward", "reward"), Panel("Training accuracy", "accuracy", is_share=True)
-_HELD_OUT = Panel("Held-out accuracy", r"eval_(.*_)?acc@\d+", is_share=True)
+HELD_OUT = Panel("Held-out accuracy", r"eval_(.*_)?acc@\d+", is_share=True)
 _WRONG = Panel("All-wrong groups", "groups/frac_all_wrong", is_share=True)
 _LENGTH = Panel("Response length (tokens)", "completions/mean_length")
 FIGURES = {
-    "by_step": [_REWARD, _ACCURACY, _HELD_OUT],
-    "by_rollout": [panel._replace(x="rollouts") for panel in (_REWARD, _ACCURACY, _HELD_OUT)],
+    "by_step": [_REWARD, _ACCURACY, HELD_OUT],
+    "by_rollout": [panel._replace(x="rollouts") for panel in (_REWARD, _ACCURACY, HELD_OUT)],
     "groups": [
         Panel("All-right groups", "groups/frac_all_right", is_share=True),
         _WRONG,
@@ -38,29 +41,52 @@ LIVE = [_REWARD, _WRONG, _LENGTH]
 _DASHES = ("solid", "dashed", "dashdot", "dotted")
 
 
-def draw(runs: Mapping[str, Logs], panels: list[Panel]) -> bytes | None:
-    """A row of panels with a line for each run, or `None` if no run logged any of these metrics."""
-    panels = [panel for panel in panels if any(_series(logs, panel) for logs in runs.values())]
+def legend(names: Sequence[str]) -> list[tuple[str, str, str]]:
+    """Each name's colour, label in an image, and text. matplotlib's font has few scripts; a browser has all."""
+    labels = [name if all(ord(letter) < 0x500 for letter in name) else f"[{i + 1}]" for i, name in enumerate(names)]
+    return [(to_hex(f"C{index}"), label, name) for index, (label, name) in enumerate(zip(labels, names, strict=True))]
+
+
+def draw(groups: Mapping[str, list[Logs]], panels: list[Panel]) -> bytes | None:
+    """A line for each group of runs, in a band from its lowest to its highest. `None` if nothing is logged."""
+    panels = [panel for panel in panels if any(_series(logs, panel) for runs in groups.values() for logs in runs)]
     if not panels:
         return None
     with matplotlib.rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
-        figure = Figure(figsize=(3.8 * len(panels), 3.2), layout="constrained")
-        legend = {}
-        for axes, panel in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
-            for index, (name, logs) in enumerate(runs.items()):
-                style = {"color": f"C{index}", "linestyle": _DASHES[index % len(_DASHES)], "markersize": 3}
-                for points in _series(logs, panel).values():
-                    marker = "o" if len(points) < 25 else None
-                    (legend[name],) = axes.plot(*zip(*points, strict=True), marker=marker, **style)
-            axes.set(title=panel.title, xlabel=panel.x)
+        columns = min(len(panels), 3)
+        rows = -(-len(panels) // columns)
+        figure, lines = Figure(figsize=(max(3.8 * columns, 6), 2.9 * rows + 0.3), layout="constrained"), {}
+        for place, panel in enumerate(panels, 1):
+            axes = figure.add_subplot(rows, columns, place)
+            for index, (colour, label, name) in enumerate(legend(list(groups))):
+                style = {"color": colour, "linestyle": _DASHES[index % len(_DASHES)], "markersize": 3}
+                series = [_series(logs, panel) for logs in groups[name]]
+                for metric in dict.fromkeys(metric for each in series for metric in each):
+                    x, y = _aligned([each[metric] for each in series if metric in each])
+                    (lines[label],) = axes.plot(x, y.mean(axis=0), marker="o" if len(x) < 25 else None, **style)
+                    if len(y) > 1:
+                        band = axes.fill_between if len(x) > 1 else axes.vlines
+                        band(x, y.min(axis=0), y.max(axis=0), color=colour, alpha=0.2, linewidth=0 if len(x) > 1 else 6)
+            if panel.start is not None:
+                lines["starting model"] = axes.axhline(panel.start, color="grey", linewidth=1)
+            axes.set(title=legend([panel.title])[0][1].replace("[1]", f"Reward {place}"), xlabel=panel.x)
             axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
             axes.grid(alpha=0.25)
             if panel.is_share:
                 axes.set_ylim(-0.02 * max(axes.get_ylim()[1], 0.1), min(max(axes.get_ylim()[1], 0.1), 1.02))
                 axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
-        figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=4, frameon=False)
+        figure.legend(lines.values(), lines.keys(), loc="outside lower center", ncols=3, frameon=False)
         figure.savefig(image := io.BytesIO(), format="png", dpi=110)
     return image.getvalue()
+
+
+def _aligned(curves: list[list[tuple[float, float]]]) -> tuple[np.ndarray, np.ndarray]:
+    """The runs' values at the same places, as far as all of them reach."""
+    arrays = [np.array(points).T for points in curves]
+    x = np.unique(np.concatenate([each[0] for each in arrays]))
+    shared = x[(x >= max(each[0][0] for each in arrays)) & (x <= min(each[0][-1] for each in arrays))]
+    x = shared if len(shared) else x[[len(x) // 2]]
+    return x, np.array([np.interp(x, *each) for each in arrays])
 
 
 def _series(logs: Logs, panel: Panel) -> dict[str, list[tuple[float, float]]]:

@@ -1,5 +1,6 @@
 """Curves that update in a notebook while training runs."""
 
+import html
 import time
 from typing import Any
 
@@ -30,13 +31,15 @@ class LiveCurves(TrainerCallback):
         self._draw(state)
 
     def _draw(self, state: TrainerState) -> None:
-        from IPython.display import Image, display
+        from IPython.display import HTML, Image, display
 
-        from trl_zvp.callbacks.curves import LIVE, draw
+        from trl_zvp.callbacks.curves import LIVE, draw, legend
 
-        if state.is_world_process_zero and (image := draw(self._runs, LIVE)):
+        if state.is_world_process_zero and (image := draw({name: [logs] for name, logs in self._runs.items()}, LIVE)):
             if self._display is None:
                 self._display = display(Image(image), display_id=True)
+                if keys := [f"{label} {name}" for _, label, name in legend(list(self._runs)) if label != name]:
+                    display(HTML("<br>".join(map(html.escape, keys))))
             else:
                 self._display.update(Image(image))
             self._drawn_at = time.monotonic()

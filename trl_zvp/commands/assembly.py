@@ -1,73 +1,136 @@
-"""Turn a recipe into a trainer's arguments. Rewards and data are checked before any model loads."""
+"""Turn a recipe into a trainer. Rewards and data are checked before any model loads."""
 
+import os
 from typing import Any
 
 from trl import get_peft_config, get_quantization_config
-from trl.trainer.utils import get_callable_name
 
+from trl_zvp.data.context import context_size, require_fit
 from trl_zvp.data.problems import Problems, read_problems
-from trl_zvp.data.sources import hub_source
-from trl_zvp.data.templates import choose_template
-from trl_zvp.errors import InputError, require_choice
-from trl_zvp.method.judge import KNOWN_CORRECTNESS_REWARDS
+from trl_zvp.data.templates import Template, settle_template
+from trl_zvp.errors import InputError
+from trl_zvp.evaluation.benchmarks import read_held_out
+from trl_zvp.evaluation.rewards import RewardModel, Rewards
+from trl_zvp.grading.calls import require_columns
 from trl_zvp.recipe import Recipe
-from trl_zvp.store.loading import load_model, load_tokenizer
+from trl_zvp.store.loading import load_config, load_model, load_tokenizer
 from trl_zvp.store.saved_models import adapter_base, require_model
-from trl_zvp.user_code import import_function
+from trl_zvp.trainers import presets
+
+TRAINERS = {
+    t.method: t
+    for t in (presets.ZVPTrainer, presets.MonitoredGRPOTrainer, presets.DynamicSamplingTrainer, presets.GRESOTrainer)
+}
 
 
-def trainer_arguments(recipe: Recipe) -> dict[str, Any]:
-    """The keyword arguments for any of the trainers."""
-    task, args, model = recipe
-    rewards = [import_function(path, "reward function") for path in task.reward_funcs]
-    names = [get_callable_name(reward) for reward in rewards]
-    if args.reward_weights is not None and len(args.reward_weights) != len(rewards):
-        raise InputError(f"There are {len(args.reward_weights)} reward_weights for the reward_funcs {names}.")
-    if args.zvp_correctness_reward is not None:
-        require_choice("zvp_correctness_reward", args.zvp_correctness_reward, names)
-    is_math = any(name in KNOWN_CORRECTNESS_REWARDS for name in names)
-    train, held_out = _read_data(recipe, is_math)
-
-    name, revision = model.model_name_or_path, model.model_revision
-    require_model(name, revision)
-    tokenizer = load_tokenizer(name, revision, args.trust_remote_code)
-    template = choose_template(task.prompt_template, tokenizer, is_math)
-    arguments = {
-        "model": name,
-        "reward_funcs": rewards,
-        "args": args,
-        "train_dataset": train.with_template(template),
-        "eval_dataset": held_out and held_out.with_template(template),
-        "processing_class": tokenizer,
+def reward_options(recipe: Recipe) -> dict[str, Any]:
+    """The recipe's rewards, as arguments of `evaluate_model`."""
+    options = {name: getattr(recipe.task, name) for name in ("reward_funcs", "reward_model_name_or_path")}
+    return options | {
+        n: getattr(recipe.args, n) for n in ("reward_weights", "zvp_correctness_reward", "zvp_reward_threshold")
     }
-    options = {"revision": revision, "dtype": model.dtype, "attn_implementation": model.attn_implementation}
-    options = {key: value for key, value in options.items() if value is not None} | (args.model_init_kwargs or {})
-    if (quantization := get_quantization_config(model)) is not None:
-        options["quantization_config"] = quantization
-    if adapter_base(name, revision):  # go on training that adapter
-        placement = {"device_map": None} if args.world_size > 1 else {}
-        return arguments | {"model": load_model(name, trainable=True, **options | placement)}
-    args.model_init_kwargs = options
-    return arguments | {"peft_config": get_peft_config(model)}
 
 
-def _read_data(recipe: Recipe, is_math: bool) -> tuple[Problems, Problems | None]:
-    task, args, _ = recipe
-    shared: dict[str, Any] = {"seed": args.data_seed or 0, "math_answers": is_math}
-    own: dict[str, Any] = {"config_name": task.dataset_config, "deduplicate": task.deduplicate}
-    columns: dict[str, Any] = {"problem_column": task.problem_column, "answer_column": task.answer_column}
-    source = str(task.dataset_name)
-    train = read_problems(
-        source, split=task.dataset_train_split, max_problems=task.max_problems, **shared | own | columns
-    )
-    if not (task.eval_dataset_name or task.dataset_test_split):
-        if args.eval_strategy != "no":
+def held_out_options(recipe: Recipe) -> dict[str, Any]:
+    """The recipe's held-out data, as arguments of `evaluate_model`. Its `benchmarks` may be `None`."""
+    task = recipe.task
+    source = task.eval_dataset_name or (task.dataset_name if task.dataset_test_split else None)
+    return {
+        "benchmarks": os.path.abspath(source) if source and os.path.exists(source) else source,
+        "split": task.dataset_test_split,
+        "config_name": task.dataset_config if source == task.dataset_name else None,
+        "max_problems": task.max_eval_problems,
+        "problem_column": task.problem_column,
+        "answer_column": task.answer_column,
+    }
+
+
+class Assembly:
+    """A recipe's rewards, data and tokenizer, which are quick to load and to find fault with."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = task, args, model = recipe
+        self.rewards = Rewards.load(**reward_options(recipe))
+        self._reading = {
+            "seed": args.data_seed or 0,
+            "math_answers": self.rewards.is_math,
+            "template": task.prompt_template,
+        }
+        names = ("problem_column", "answer_column", "max_problems", "deduplicate")
+        own = {name: getattr(task, name) for name in names} | {"config_name": task.dataset_config}
+        train = read_problems(str(task.dataset_name), split=task.dataset_train_split, **own | self._reading)
+        source = held_out_options(recipe)["benchmarks"]
+        if source is None and args.eval_strategy != "no":
             raise InputError("eval_strategy is set, but neither eval_dataset_name nor dataset_test_split.")
-        return train, None
-    if task.eval_dataset_name is None:
-        shared |= own
-    # A public benchmark has its own layout. The user's files share one.
-    if not hub_source(task.eval_dataset_name or ""):
-        shared |= columns
-    held_out = task.eval_dataset_name or source
-    return train, read_problems(held_out, split=task.dataset_test_split, max_problems=task.max_eval_problems, **shared)
+        held_out = source and self._read(source)
+
+        name, revision = model.model_name_or_path, model.model_revision
+        require_model(name, revision)
+        self.tokenizer = load_tokenizer(name, revision, args.trust_remote_code)
+        self.tokenizer.chat_template = task.chat_template or self.tokenizer.chat_template
+        self._context = context_size(load_config(name, revision, args.trust_remote_code))
+        self.template: Template = settle_template(
+            task.prompt_template, self.tokenizer, self.rewards.is_math, task.system_prompt, task.keep_chat_template
+        )
+        self.train_dataset = self._dataset(str(task.dataset_name), train)
+        self.eval_dataset = held_out and self._dataset(source, held_out)
+
+    def _read(self, source: str) -> Problems:
+        options = held_out_options(self.recipe)
+        if source != options.pop("benchmarks"):
+            options |= {"split": None, "config_name": None}
+        deduplicate = None if self.recipe.task.eval_dataset_name else self.recipe.task.deduplicate
+        return read_held_out(source, deduplicate=deduplicate, **options | self._reading)
+
+    def _dataset(self, source: str, problems: Problems) -> Any:
+        data = problems.with_template(self.template)
+        for function, name in zip(self.rewards.functions, self.rewards.names, strict=True):
+            require_columns(function, name, data.column_names)
+        prompts = zip(problems.rows, data["prompt"][:], strict=True)
+        require_fit(source, prompts, self.tokenizer, self.recipe.args.chat_template_kwargs, self._context)
+        return data
+
+    def held_out(self, source: str) -> Any:
+        """More problems for this task, as a trainer takes them."""
+        return self._dataset(source, self._read(source))
+
+    def arguments(self) -> dict[str, Any]:
+        """The keyword arguments for any of the trainers."""
+        _, args, model = self.recipe
+        name, revision = model.model_name_or_path, model.model_revision
+        arguments = {
+            "model": name,
+            "reward_funcs": [f.name if isinstance(f, RewardModel) else f for f in self.rewards.functions],
+            "args": args,
+            "train_dataset": self.train_dataset,
+            "eval_dataset": self.eval_dataset,
+            "processing_class": self.tokenizer,
+        }
+        options = {"revision": revision, "dtype": model.dtype, "attn_implementation": model.attn_implementation}
+        options = {key: value for key, value in options.items() if value is not None} | (args.model_init_kwargs or {})
+        quantization = get_quantization_config(model)
+        if adapter_base(name, revision):  # go on training that adapter
+            options = {"trust_remote_code": args.trust_remote_code} | options
+            options |= {"device_map": None} if args.world_size > 1 else {}
+            options |= {"quantization_config": quantization} if quantization else {}
+            return arguments | {"model": load_model(name, trainable=True, **options)}
+        if quantization and not model.use_peft:
+            raise InputError("Quantised weights can't be trained. Set use_peft: true for QLoRA.")
+        args.model_init_kwargs = options
+        return arguments | {"peft_config": get_peft_config(model), "quantization_config": quantization}
+
+    def trainer(self) -> presets.MonitoredGRPOTrainer:
+        """The recipe's trainer, which knows its task for a later `eval`."""
+        task, args, _ = self.recipe
+        if task.method not in TRAINERS:
+            args.advantage_rule = args.advantage_rule or task.method
+        trainer = TRAINERS.get(task.method, presets.MonitoredGRPOTrainer)(**self.arguments())
+        trainer.prompt_template = self.template
+        data = {} if self.rewards.is_math else held_out_options(self.recipe)
+        trainer.task = {
+            "rewards": reward_options(self.recipe),
+            "folder": os.getcwd(),
+            "from_recipe": True,
+            "data": data,
+        }
+        return trainer

@@ -8,10 +8,13 @@ from trl_zvp.callbacks.progress import StepLines
 from trl_zvp.config import ZVPConfig
 from trl_zvp.data.arithmetic import arithmetic_problems, last_number_reward
 from trl_zvp.errors import InputError, require_count
-from trl_zvp.store.saved_models import require_model
+from trl_zvp.store.files import COMMAND, RUN, SETUP
+from trl_zvp.store.saved_models import model_record, require_model, weight_files
+from trl_zvp.store.writing import sole_writer
 from trl_zvp.trainers.presets import ZVPTrainer
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_REWARDS = [last_number_reward.__name__]
 
 
 class DemoResult(NamedTuple):
@@ -32,9 +35,21 @@ def run_demo(
 ) -> DemoResult:
     """Train all weights on two-number sums, print what happens, and save the model in `output_dir`."""
     require_count("max_steps", max_steps)
-    if Path(output_dir).is_file():
-        raise InputError(f"output_dir {output_dir} is a file.")
-    Path(output_dir).mkdir(parents=True, exist_ok=True)
+    folder = Path(output_dir)
+    with sole_writer(folder, "train"):
+        is_a_demo = (
+            not COMMAND.exists(folder)
+            and RUN.exists(folder)
+            and RUN.read(folder)["settings"].get("zvp_entropy_peak") == "running"
+        )
+        if weight_files(folder) and not (
+            is_a_demo and model_record(output_dir, SETUP).get("rewards", _REWARDS) == _REWARDS
+        ):
+            raise InputError(f"{folder} holds a model that isn't the demo's. Use another output_dir.")
+        return _demo(output_dir, seed, max_steps, held_out, model_name_or_path)
+
+
+def _demo(output_dir: str, seed: int, max_steps: int, held_out: int, model_name_or_path: str) -> DemoResult:
     require_model(model_name_or_path)
     train, test = arithmetic_problems(seed, held_out)
     args = ZVPConfig(

@@ -69,7 +69,7 @@ def check_escapes(source: str, columns: Sequence[Column], answers: Column | None
         (row, column, text, damage)
         for column in (*columns, *([answers] if answers else []))
         for row, cell in enumerate(column.cells)
-        for text in _texts(cell)
+        for text in texts_in(cell)
         if (damage := _damage(text))
     ]
     if not found:
@@ -93,9 +93,9 @@ def check_escapes(source: str, columns: Sequence[Column], answers: Column | None
     )
 
 
-def _texts(cell: Any) -> Iterator[str]:
+def texts_in(cell: Any) -> Iterator[str]:
     if isinstance(cell, str):
         yield cell
     elif isinstance(cell, list | dict):
         for item in cell.values() if isinstance(cell, dict) else cell:
-            yield from _texts(item)
+            yield from texts_in(item)

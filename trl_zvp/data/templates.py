@@ -87,6 +87,20 @@ def compose_template(template: Template, *, system_prompt: str | None = None, as
     return [{"role": "system", "content": system_prompt}, *messages]
 
 
+def settle_template(
+    template: Template, tokenizer: Any, is_math: bool, system_prompt: str | None, as_chat: bool
+) -> Template:
+    """The resolved template for this model, as training, the probe and evaluation all make it."""
+    chosen = choose_template(template, tokenizer, is_math)
+    settled = choose_template(compose_template(chosen, system_prompt=system_prompt, as_chat=as_chat), tokenizer)
+    if isinstance(settled, str) and not base_model_sign(tokenizer):
+        logger.warning(
+            "The prompt template is plain text, so this chat model's chat template is NOT applied. Set "
+            "keep_chat_template to send the text as a user's message."
+        )
+    return settled
+
+
 def make_prompt(problem: str | Messages, template: Template, values: Mapping[str, str] | None = None) -> str | Messages:
     """Fill in a resolved template with the problem, and with the `values` of its other fields."""
     if isinstance(problem, str):

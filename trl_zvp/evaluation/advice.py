@@ -1,5 +1,6 @@
 """What follows from a probe's groups."""
 
+from trl_zvp.callbacks.reward_alarms import reward_faults
 from trl_zvp.method.groups import GroupKind
 from trl_zvp.method.rollouts import Rollouts
 
@@ -8,7 +9,9 @@ def advise(rollouts: Rollouts) -> list[str]:
     """Faults to mend first, then what to expect of RL-ZVP."""
     if rollouts.share(GroupKind.UNSCORED) > 0.5:
         return ["Most groups got no rewards: the grader returned None. Check the gold answers before you train."]
-    advice = []
+    advice = [message for _, message in reward_faults(rollouts, [])]
+    if advice:
+        return advice
     if rollouts.unfinished_not_wrong:
         advice.append(
             "Most all-wrong groups were cut off at the length limit, and RL-ZVP would penalise them as wrong. Raise "
@@ -40,6 +43,6 @@ def _outlook(rollouts: Rollouts) -> str:
     if at_once := rollouts.ended_at_once_share:
         outlook += (
             f" Avoid the default peak here: {at_once:.1%} of responses end within two tokens, and the paper's formula "
-            "can teach that to the model in one update."
+            "can teach that to the model in one update. With that formula, set zvp_collapse_guard=True."
         )
     return outlook

@@ -21,7 +21,7 @@ PROBLEMS = 32
 
 @dataclass(frozen=True)
 class ProbeResult:
-    """Shares from 0 to 1: of groups for the four kinds, of tokens for `wasted_tokens`, of responses for the rest."""
+    """Shares from 0 to 1: of groups for the kinds, of tokens for `wasted_tokens`, of responses for the rest."""
 
     problems: int
     all_right: float
@@ -32,12 +32,14 @@ class ProbeResult:
     cut_off: float
     accuracy: float
     advice: list[str]
+    undecided: float = 0.0
 
     def __str__(self) -> str:
         rows = {
             "all-right groups": self.all_right,
             "all-wrong groups": self.all_wrong,
             "mixed groups": self.mixed,
+            "ties of unknown side": self.undecided,
             "groups without rewards": self.unscored,
             "tokens GRPO would waste": self.wasted_tokens,
             "responses cut off": self.cut_off,
@@ -66,14 +68,10 @@ def probe_model(
         args.output_dir, args.report_to, args.eval_strategy, args.num_generations_eval = scratch, [], "no", None
         args.push_to_hub = args.log_completions = args.sync_ref_model = args.load_best_model_at_end = False
         args.beta, args.dataloader_pin_memory = 0.0, False
-        args.per_device_eval_batch_size = max(args.eval_batch_size // args.num_generations, 1) * args.num_generations
         rows = random.Random(args.seed).sample(range(len(train_dataset)), min(max_problems, len(train_dataset)))
         data = train_dataset.select(rows)
         trainer = MonitoredGRPOTrainer(model, reward_funcs, args, data, **trainer_arguments)
-        trainer.log = lambda *_, **__: None  # type: ignore[method-assign]  # the result says it in fewer words
-        trainer.evaluate(data)
-    rollouts = trainer.evaluated
-    assert rollouts is not None
+        rollouts = trainer.sample_groups(data)
     return ProbeResult(
         problems=len(rollouts),
         all_right=rollouts.share(GroupKind.ALL_RIGHT),
@@ -84,4 +82,5 @@ def probe_model(
         cut_off=rollouts.cut_off.float().mean().item(),
         accuracy=rollouts.accuracy,
         advice=advise(rollouts),
+        undecided=rollouts.share(GroupKind.UNDECIDED),
     )

@@ -12,6 +12,7 @@ class GroupKind(IntEnum):
     ALL_WRONG = 1
     MIXED = 2
     UNSCORED = 3  # fewer than two responses have a reward, so nothing can tie or differ
+    UNDECIDED = 4  # a tie that can't be called right or wrong without a threshold
 
     @property
     def label(self) -> str:
@@ -19,14 +20,14 @@ class GroupKind(IntEnum):
         return self.name.lower()
 
 
-def _same(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    # TRL holds rewards in float32: allow a few units in its last place.
+def same(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """Equal but for a few units in the last place of float32, in which TRL holds rewards."""
     return torch.isclose(a, b, rtol=1e-6, atol=1e-7)
 
 
 def is_right(rewards: torch.Tensor, threshold: float = 0.0) -> torch.Tensor:
     """Whether each reward is above `threshold` by more than float noise. NaN is not."""
-    return (rewards > threshold) & ~_same(rewards, torch.full_like(rewards, threshold))
+    return (rewards > threshold) & ~same(rewards, torch.full_like(rewards, threshold))
 
 
 def classify_groups(rewards: torch.Tensor, threshold: float = 0.0) -> torch.Tensor:
@@ -43,7 +44,7 @@ def classify_groups(rewards: torch.Tensor, threshold: float = 0.0) -> torch.Tens
     highest = rewards.masked_fill(missing, -torch.inf).amax(dim=1)
     lowest = rewards.masked_fill(missing, torch.inf).amin(dim=1)
     side = torch.where(is_right(lowest, threshold), GroupKind.ALL_RIGHT, GroupKind.ALL_WRONG)
-    kinds = torch.where(_same(highest, lowest), side, GroupKind.MIXED)
+    kinds = torch.where(same(highest, lowest), side, GroupKind.MIXED)
     return kinds.masked_fill((~missing).sum(dim=1) < 2, GroupKind.UNSCORED)
 
 

@@ -1,47 +1,93 @@
 """From every function's rewards to judged groups."""
 
-import warnings
+import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from trl_zvp.errors import InputError, ZVPWarning, require_choice
+from trl_zvp.errors import InputError, require_choice
+from trl_zvp.method.groups import is_right, same
 from trl_zvp.method.rollouts import Rollouts
 
 KNOWN_CORRECTNESS_REWARDS = ("math_reward", "accuracy_reward", "reasoning_accuracy_reward")
 
 
+def correctness_columns(names: Sequence[str], wanted: str | Sequence[str] | None) -> list[int]:
+    """Which of the rewards say right or wrong. None of them stands for the weighted total."""
+    if wanted:
+        chosen = [wanted] if isinstance(wanted, str) else list(dict.fromkeys(wanted))
+        for name in chosen:
+            require_choice("zvp_correctness_reward", name, names)
+            if names.count(name) > 1:
+                raise InputError(f"zvp_correctness_reward={name!r} names several reward functions. Rename one.")
+        return [names.index(name) for name in chosen]
+    known = [name for name in names if name in KNOWN_CORRECTNESS_REWARDS]
+    alike = [
+        name for name in names if re.match(r"(?i)(?!.*(?:format|incorrect|inaccura|penal)).*(?:correct|accura)", name)
+    ]
+    return next(([names.index(found[0])] for found in (names, known, alike) if len(found) == 1), [])
+
+
 class Judge:
-    """Knows which of the rewards called `names` says right or wrong."""
+    """Calls each response right, wrong or neither. Doing nothing to a group is always safe; the wrong sign never is.
+
+    Attributes:
+        columns: Those of `correctness_columns`.
+        seen: For each of them, or for the total, its lowest and highest finite value in training so far.
+    """
 
     def __init__(self, names: Sequence[str], weights: Tensor, settings: Any) -> None:
-        self._column = _correctness_column(names, settings.zvp_correctness_reward)
+        self.names, self.columns = list(names), correctness_columns(names, settings.zvp_correctness_reward)
+        self.seen: dict[str, list[float]] = {}
         self._weights, self._settings = weights, settings
 
-    def __call__(self, rewards: Tensor, lengths: Tensor, cut_off: Tensor) -> Rollouts:
+    def __call__(self, rewards: Tensor, lengths: Tensor, cut_off: Tensor, remember: bool = True) -> Rollouts:
         """Takes `(groups, responses, functions)` rewards, and the `(groups, responses)` lengths and endings."""
-        total = (rewards * self._weights).nansum(dim=2).masked_fill(rewards.isnan().all(dim=2), torch.nan)
-        correctness = total if self._column is None else rewards[..., self._column]
-        trained = lengths * ~cut_off if self._settings.mask_truncated_completions else lengths
-        return Rollouts(correctness, total, lengths, trained, cut_off, self._settings.zvp_reward_threshold)
+        parts, settings = rewards * self._weights, self._settings
+        total = _sum(parts)
+        judged = {self.names[column]: rewards[..., column] for column in self.columns} or {"total": total}
+        stacked = torch.stack(list(judged.values()), dim=2)
+        if ((~stacked.isnan()).sum(dim=2) > 1).any():
+            raise InputError(
+                f"Several of zvp_correctness_reward={list(judged)} scored one response. Each must give None on the "
+                "rows of the others."
+            )
+        verdicts = torch.stack([self._verdicts(name, values, remember) for name, values in judged.items()]).sum(dim=0)
+        if not self.columns and settings.zvp_reward_threshold is None:
+            # Any of the functions may be the one that says right or wrong, so none may contradict the total.
+            counted = parts[..., self._weights != 0]
+            verdicts *= torch.where(verdicts > 0, ~(counted <= 0).any(dim=2), ~(counted > 0).any(dim=2))
+        trained = lengths * ~cut_off if settings.mask_truncated_completions else lengths
+        options = settings.zvp_shape_one_sided, settings.zvp_collapse_guard
+        return Rollouts(_sum(stacked), total, lengths, trained, cut_off, verdicts, rewards, *options)
+
+    def _verdicts(self, name: str, values: Tensor, remember: bool) -> Tensor:
+        if (threshold := self._settings.zvp_reward_threshold) is not None:
+            return (2 * is_right(values, threshold).long() - 1) * ~values.isnan()
+        finite = [*values[values.isfinite()].tolist(), *self.seen.get(name, ())]
+        low, high = min(finite, default=math.inf), max(finite, default=-math.inf)
+        if remember and finite:
+            self.seen[name] = [low, high]
+        is_best = same(values, torch.full_like(values, high))
+        right = is_best & (values > 1 - 1e-6)
+        # The best of several values may mean right even at 0 or below, as where wrong is -1 and right is 0.
+        has_worse = is_right(values, low)
+        if self._settings.zvp_shape_one_sided:  # the user has said that wrong answers differ in their rewards
+            has_worse &= values == 0
+        wrong = ~is_right(values) & ~(is_best & has_worse)
+        return (right.long() - wrong.long()) * values.isfinite()
 
 
-def _correctness_column(names: Sequence[str], wanted: str | None) -> int | None:
-    """`None` stands for the weighted total."""
-    if wanted is not None:
-        require_choice("zvp_correctness_reward", wanted, names)
-        if names.count(wanted) > 1:
-            raise InputError(f"zvp_correctness_reward={wanted!r} names several reward functions. Rename one.")
-        return names.index(wanted)
-    known = [column for column, name in enumerate(names) if name in KNOWN_CORRECTNESS_REWARDS or len(names) == 1]
-    if len(known) == 1:
-        return known[0]
-    warnings.warn(
-        "Ties are judged on the weighted total of the rewards, so wrong answers that all earn a format bonus count as "
-        f"right. Set zvp_correctness_reward to the one that says right or wrong: {', '.join(map(repr, names))}.",
-        ZVPWarning,
-        stacklevel=4,
-    )
-    return None
+def _sum(values: Tensor) -> Tensor:
+    """Over the last dimension, and NaN where all are."""
+    return values.nansum(dim=-1).masked_fill(values.isnan().all(dim=-1), torch.nan)
+
+
+def is_right_or_wrong(values: Sequence[float]) -> bool:
+    """Whether a reward with these values is plainly one or the other: one value of 1 or more, and one of 0 or less."""
+    distinct = {round(value, 6) for value in values}
+    right, wrong = ({value for value in distinct if test(value)} for test in (lambda v: v >= 1, lambda v: v <= 0))
+    return len(right) <= 1 and len(wrong) <= 1 and distinct == right | wrong

@@ -7,21 +7,24 @@ from typing import Self
 
 import torch
 
-from trl_zvp.method.groups import GroupKind, classify_groups, group_signs, is_right
+from trl_zvp.method.groups import GroupKind, classify_groups
 
-_PER_RESPONSE = ("correctness", "total", "lengths", "trained_lengths", "cut_off")
+_PER_RESPONSE = ("correctness", "total", "lengths", "trained_lengths", "cut_off", "verdicts", "rewards")
 
 
 @dataclass(frozen=True)
 class Rollouts:
-    """The responses of all processes. Every tensor is `(groups, responses)`, on the CPU."""
+    """The responses of all processes. Tensors are `(groups, responses)`, on the CPU."""
 
     correctness: torch.Tensor  # the reward that says right or wrong; NaN for `None`
     total: torch.Tensor  # the weighted sum of rewards, which GRPO normalises
     lengths: torch.Tensor  # tokens that the model generated
     trained_lengths: torch.Tensor  # those of them that reach the loss
     cut_off: torch.Tensor
-    threshold: float = 0.0
+    verdicts: torch.Tensor  # +1 for right, -1 for wrong, 0 for neither
+    rewards: torch.Tensor  # with a last dimension for the functions
+    one_sided: bool = False  # whether a group with one verdict counts as tied even where its rewards differ
+    guarded: bool = False  # whether the groups that are `at_risk` go unshaped
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
@@ -38,17 +41,33 @@ class Rollouts:
     @cached_property
     def kinds(self) -> torch.Tensor:
         """`(groups,)` values of `GroupKind`."""
-        return classify_groups(self.correctness, self.threshold)
+        kinds = classify_groups(self.correctness)
+        tied = (kinds == GroupKind.ALL_RIGHT) | (kinds == GroupKind.ALL_WRONG)
+        kinds[tied] = GroupKind.UNDECIDED
+        eligible = kinds != GroupKind.UNSCORED if self.one_sided else tied
+        for verdict, kind in ((1, GroupKind.ALL_RIGHT), (-1, GroupKind.ALL_WRONG)):
+            kinds[eligible & ((self.verdicts == verdict) | self.correctness.isnan()).all(dim=1)] = kind
+        return kinds
 
     @property
+    def at_risk(self) -> torch.Tensor:
+        """`(groups,)`: all wrong, with a response that ends at once beside a longer one."""
+        return (self.kinds == GroupKind.ALL_WRONG) & self._ended_at_once.any(dim=1) & (self.lengths > 2).any(dim=1)
+
+    @property
+    def _ended_at_once(self) -> torch.Tensor:
+        return (self.lengths <= 2) & ~self.cut_off
+
+    @cached_property
     def signs(self) -> torch.Tensor:
         """The side on which RL-ZVP shapes each response: +1, -1 or 0."""
-        return group_signs(self.correctness, self.threshold)
+        shaped = (self.kinds == GroupKind.ALL_RIGHT) | (self.kinds == GroupKind.ALL_WRONG)
+        return self.verdicts * (shaped & ~(self.at_risk & self.guarded))[:, None]
 
     @property
     def right(self) -> torch.Tensor:
         """Whether each response is right."""
-        return is_right(self.correctness, self.threshold)
+        return self.verdicts > 0
 
     @property
     def wasted(self) -> torch.Tensor:
@@ -65,8 +84,8 @@ class Rollouts:
 
     @property
     def tied_share(self) -> float:
-        """The share of groups that are all right or all wrong."""
-        return self.share(GroupKind.ALL_RIGHT, GroupKind.ALL_WRONG)
+        """The share of groups whose rewards tie."""
+        return self.share(GroupKind.ALL_RIGHT, GroupKind.ALL_WRONG, GroupKind.UNDECIDED)
 
     @property
     def wasted_token_share(self) -> float:
@@ -86,7 +105,7 @@ class Rollouts:
     @property
     def ended_at_once_share(self) -> float:
         """The share of responses that the model ended within two tokens."""
-        return ((self.lengths <= 2) & ~self.cut_off).double().mean().item()
+        return self._ended_at_once.double().mean().item()
 
     @property
     def cut_off_wrong_share(self) -> float:
@@ -102,6 +121,8 @@ class Rollouts:
     def metrics(self) -> dict[str, float]:
         """The values logged for a batch. A kind that doesn't occur has no length."""
         metrics = {"accuracy": self.accuracy, "groups/frac_wasted_tokens": self.wasted_token_share}
+        if self.guarded:
+            metrics["groups/frac_guarded"] = self.at_risk.double().mean().item()
         for kind in GroupKind:
             metrics[f"groups/frac_{kind.label}"] = self.share(kind)
             if self.count(kind):

@@ -1,9 +1,10 @@
 """Acc@k, Pass@k and their intervals over problems."""
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from statistics import fmean, variance
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from scipy import stats
 
@@ -43,9 +44,31 @@ def estimate_share(strata: Sequence[Sequence[float]]) -> Estimate:
 
 def estimate_difference(strata: Sequence[Sequence[float]]) -> Estimate:
     """The mean of the strata's mean paired differences in [-1, 1], with Student's interval."""
+    mean, low, high = estimate_mean(strata)
+    return Estimate(mean, max(low, -1.0), min(high, 1.0))
+
+
+def estimate_mean(strata: Sequence[Sequence[float]]) -> Estimate:
+    """The mean of the strata's means, with Student's interval. One problem gives an infinite one."""
     mean, error = _mean_and_error(strata)
     half = float(stats.t.ppf(0.975, max(sum(len(s) - 1 for s in strata), 1))) * error
-    return Estimate(mean, max(mean - half, -1.0), min(mean + half, 1.0))
+    return Estimate(mean, mean - half, mean + half)
+
+
+def counting_repeats_once(
+    estimate: Callable[[Sequence[Sequence[float]]], Estimate],
+    strata: Sequence[Sequence[float]],
+    problems: Sequence[Any],
+) -> Estimate:
+    """The mean of all scores, with the interval over distinct ids. `problems` has each stratum's ids, or `None`."""
+    distinct = []
+    for scores, ids in zip(strata, problems, strict=True):
+        repeats = defaultdict(list)
+        for problem, score in zip(ids or range(len(scores)), scores, strict=True):
+            repeats[problem].append(score)
+        distinct.append([fmean(values) for values in repeats.values()])
+    mean, (_, low, high) = fmean(map(fmean, strata)), estimate(distinct)
+    return Estimate(mean, min(low, mean), max(high, mean))
 
 
 def _mean_and_error(strata: Sequence[Sequence[float]]) -> tuple[float, float]:

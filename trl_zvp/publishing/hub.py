@@ -1,12 +1,19 @@
 """Publishing on the Hugging Face Hub."""
 
+import shutil
+import tempfile
+import warnings
 from pathlib import Path
 from typing import Any, Self
 
-from huggingface_hub import HfApi, get_token
+from huggingface_hub import CommitOperationAdd, HfApi, ModelCard, get_token
+from huggingface_hub.utils import validate_repo_id
 
-from trl_zvp.errors import InputError
-from trl_zvp.publishing.card import add_results
+from trl_zvp.errors import InputError, ZVPWarning
+from trl_zvp.publishing import card
+from trl_zvp.publishing.contents import Files, model_files
+from trl_zvp.store.files import CARD
+from trl_zvp.store.saved_models import fingerprint, weight_files
 
 
 def require_token(token: str | None) -> None:
@@ -33,13 +40,71 @@ def keep_tokens_out_of_pickles(args: Any) -> None:
         args.model_init_kwargs["token"] = _Secret(args.model_init_kwargs["token"])
 
 
-def push_run(run: str | Path, hub_model_id: str, *, private: bool | None = None, token: str | None = None) -> str:
-    """Publish the model or adapter saved in the folder `run`, with its evaluation results. Returns the commit's URL."""
+def require_private(repo_id: str, token: str | None) -> None:
+    """Creating a repository that exists leaves its visibility as it is."""
+    if not HfApi(token=token).repo_info(repo_id).private:
+        raise InputError(
+            f"{repo_id} already exists and is public, so nothing was uploaded. Make it private in its settings on the "
+            "Hub, or choose another name."
+        )
+
+
+def upload(files: Files, repo_id: str, token: str | None, blocking: bool = True, **commit: Any) -> Any:
+    """List the files, and commit them. In the background that takes copies, as training may delete the originals."""
+    _announce(files, f"Uploading to {repo_id}")
+    stage = None
+    if not blocking:
+        beside = next(source for source in files.values() if isinstance(source, Path)).parents[1]
+        stage = tempfile.TemporaryDirectory(prefix="_upload", dir=beside)
+        files = {
+            name: Path(shutil.copy(source, Path(stage.name, str(number)))) if isinstance(source, Path) else source
+            for number, (name, source) in enumerate(files.items())
+        }
+    operations = [CommitOperationAdd(name, source) for name, source in files.items()]
+    result = HfApi(token=token).create_commit(repo_id, operations, run_as_future=not blocking, **commit)  # type: ignore[call-overload]
+    if stage:
+        result.add_done_callback(lambda _: stage.cleanup())
+    return result
+
+
+def _announce(files: Files, heading: str) -> None:
+    sizes = {
+        name: len(source) if isinstance(source, bytes) else source.stat().st_size for name, source in files.items()
+    }
+    print(f"{heading}:", *(f"  {name} ({size:,} bytes)" for name, size in sizes.items()), sep="\n")
+    if isinstance(adapter := files.get("adapter_config.json"), bytes) and b'name_or_path": null' in adapter:
+        message = (
+            "The adapter's base model is a local folder, which others can't load. `trl-zvp export` merges the two."
+        )
+        warnings.warn(message, ZVPWarning, stacklevel=3)
+
+
+def push_run(
+    run: str | Path, hub_model_id: str, *, private: bool | None = None, token: str | None = None, dry_run: bool = False
+) -> str:
+    """Publish the model or adapter saved in the folder `run`, with its evaluation results. Returns the commit's URL.
+
+    With `dry_run`, it only prints the files that it would upload.
+    """
     run = Path(run)
-    if not (run / "README.md").is_file() or not any(run.glob("*.safetensors")):
+    if not (run / "README.md").is_file() or not weight_files(run):
         raise InputError(f"{run} lacks a model or its card. `trl-zvp train` and `trainer.save_model()` write both.")
-    require_token(token)
-    add_results(run, {}, with_stored=True)
-    api = HfApi(token=token)
-    repo_id = api.create_repo(hub_model_id, private=private, exist_ok=True).repo_id
-    return api.upload_folder(repo_id=repo_id, folder_path=run, ignore_patterns=["_*", "checkpoint-*"]).commit_url
+    try:
+        validate_repo_id(hub_model_id)
+    except ValueError as error:
+        raise InputError(str(error)) from error
+    model_card = ModelCard.load(run / "README.md")
+    written = {(r.dataset_name, r.metric_type): r.metric_value for r in model_card.data.eval_results or []}
+    # The card's own scores are those of the weights beside it, unless something else has replaced them since.
+    is_current = not CARD.exists(run) or CARD.read(run)["weights"] == fingerprint(str(run))
+    card.set_scores(model_card, (written if is_current else {}) | card.stored_scores(run))
+    if not dry_run:
+        require_token(token)
+        hub_model_id = HfApi(token=token).create_repo(hub_model_id, private=private, exist_ok=True).repo_id
+        if private:
+            require_private(hub_model_id, token)
+    card.address(model_card, hub_model_id, hub_model_id.rpartition("/")[2])
+    if dry_run:
+        _announce(model_files(run, model_card), f"A push would upload to {hub_model_id}")
+        return "nothing, as this was a dry run"
+    return upload(model_files(run, model_card), hub_model_id, token, commit_message="Upload the model").commit_url

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trl_zvp.method.scores import Estimate, estimate_difference, estimate_share, problem_scores
+from trl_zvp.evaluation.results import estimate, scores_by_problem
+from trl_zvp.method.scores import Estimate, counting_repeats_once, estimate_difference, estimate_mean
+from trl_zvp.report.groups import evaluation_settings, other_settings
 from trl_zvp.report.runs import Run
-
-# Scores differ for reasons other than the model when one of these does.
-_MUST_MATCH = ("num_samples", "temperature", "top_p", "max_completion_length", "prompt_template")
+from trl_zvp.store.files import changed
 
 
 class Row(NamedTuple):
@@ -22,42 +22,66 @@ class Row(NamedTuple):
     verdict: str
 
 
+class _Entry(NamedTuple):
+    run: Run
+    results: dict[str, Any]
+    names: list[str]  # of benchmarks
+
+    @property
+    def details(self) -> list[dict[str, Any]]:
+        return [self.results["details"][name] for name in self.names]
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether it scored this run's folder, whose weights have changed since."""
+        is_own = Path(self.results["settings"]["model"]).name == self.run.folder.name
+        return bool(self.run.logs) and is_own and not self.run.is_current(self.results)
+
+    @property
+    def label(self) -> str:
+        model, update = Path(self.results["settings"]["model"]), self.results.get("update")
+        if self.is_stale:
+            return f"{self.run.name} (earlier weights{'' if update is None else f', update {update}'})"
+        at = "" if update is None else f" (update {update})"
+        return self.run.name + (at if self.run.is_current(self.results) else f" ({model.name})")
+
+    def scores(self, metric: str) -> list[list[float]]:
+        return [scores_by_problem(details, self.results["settings"]["num_samples"])[metric] for details in self.details]
+
+    def basis(self, metric: str) -> dict[str, Any]:
+        problems = [[d["digest"], len(scores)] for d, scores in zip(self.details, self.scores(metric), strict=True)]
+        return evaluation_settings(self.results) | {"problems": problems, "metric": metric == "reward"}
+
+
 def compare(runs: list[Run]) -> list[Row]:
     """The rows of the evaluation table. The baseline is the first GRPO run that was evaluated, or else the first."""
-    ordered = sorted(runs, key=lambda run: run.record.get("method") != "grpo")
-    evaluations = [(_label(run, results), results) for run in ordered for results in run.evaluations]
+    entries = [_Entry(run, results, sorted(results["details"])) for run in runs for results in run.evaluations]
+    entries.sort(key=lambda e: (e.is_stale, e.run.record.get("method") != "grpo", not e.run.is_current(e.results)))
     rows: list[Row] = []
-    for benchmark in dict.fromkeys(name for _, results in evaluations for name in results["details"]):
-        rows += _rows(benchmark, [(label, r, [benchmark]) for label, r in evaluations if benchmark in r["details"]])
-    several = [(label, r, sorted(r["details"])) for label, r in evaluations if len(r["details"]) > 1]
-    return rows + list(_rows("mean over benchmarks", several))
+    for benchmark in dict.fromkeys(name for entry in entries for name in entry.results["details"]):
+        rows += _rows(benchmark, [entry._replace(names=[benchmark]) for entry in entries if benchmark in entry.names])
+    return rows + list(_rows("mean over benchmarks", [entry for entry in entries if len(entry.names) > 1]))
 
 
-def _label(run: Run, results: dict[str, Any]) -> str:
-    model = Path(results["settings"]["model"])
-    return run.name if model == run.folder else f"{run.name} ({model.name})"
-
-
-def _rows(title: str, entries: list[tuple[str, dict[str, Any], list[str]]]) -> Iterator[Row]:
-    for kind in ("acc", "pass"):
-        for index, (label, results, names) in enumerate(entries):
-            metric, scores = _scores(results, names, kind)
-            _, baseline, baseline_names = entries[0]
-            mismatch = [name for name in _MUST_MATCH if results["settings"][name] != baseline["settings"][name]]
-            if _digests(results, names) != _digests(baseline, baseline_names):
-                mismatch.append("problems")
+def _rows(title: str, entries: list[_Entry]) -> Iterator[Row]:
+    for kind in ("acc", "pass", "reward"):
+        metrics = [kind if kind == "reward" else f"{kind}@{e.results['settings']['num_samples']}" for e in entries]
+        alike = [
+            (entry, metric) for entry, metric in zip(entries, metrics, strict=True) if metric in entry.results["mean"]
+        ]
+        for index, (entry, metric) in enumerate(alike):
+            baseline, baseline_metric = alike[0]
+            mismatch = changed(entry.basis(metric), baseline.basis(baseline_metric))
             difference, verdict = None, f"not comparable: other {', '.join(mismatch)}" if mismatch else "baseline"
-            if index and not mismatch:
-                pairs = zip(scores, _scores(baseline, names, kind)[1], strict=True)
-                difference = estimate_difference([[a - b for a, b in zip(x, y, strict=True)] for x, y in pairs])
+            if entry.is_stale:
+                verdict = "out of date: evaluate the run again, with another output_dir"
+            elif index and not mismatch:
+                pairs = zip(entry.scores(metric), baseline.scores(metric), strict=True)
+                gaps = [[a - b for a, b in zip(x, y, strict=True)] for x, y in pairs]
+                how = estimate_mean if kind == "reward" else estimate_difference
+                difference = counting_repeats_once(how, gaps, [details.get("distinct") for details in entry.details])
                 verdict = "better" if difference.low > 0 else "worse" if difference.high < 0 else "within noise"
-            yield Row(title, metric.capitalize(), label, estimate_share(scores), difference, verdict)
-
-
-def _scores(results: dict[str, Any], names: list[str], kind: str) -> tuple[str, list[list[float]]]:
-    k = results["settings"]["num_samples"]
-    return f"{kind}@{k}", [problem_scores(results["details"][name]["right"], k)[f"{kind}@{k}"] for name in names]
-
-
-def _digests(results: dict[str, Any], names: list[str]) -> list[tuple[str, int]]:
-    return [(results["details"][name]["digest"], len(results["details"][name]["right"])) for name in names]
+                if others := other_settings(entry.run, baseline.run):
+                    verdict += f", but with other {', '.join(others)}"
+            score = estimate(metric, entry.details, entry.results["settings"]["num_samples"])
+            yield Row(title, metric.capitalize(), entry.label, score, difference, verdict)

@@ -2,15 +2,18 @@
 
 import base64
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from trl_zvp.callbacks.curves import FIGURES, draw
+from trl_zvp.callbacks.curves import FIGURES, HELD_OUT, Panel, draw, legend
 from trl_zvp.report.comparison import compare
-from trl_zvp.report.runs import read_runs
+from trl_zvp.report.groups import group_runs, other_settings, verdicts
+from trl_zvp.report.runs import Run, read_runs
+from trl_zvp.report.verdicts import sentences, table_rows
 
 _templates = Environment(
     loader=PackageLoader("trl_zvp.report", "."), autoescape=True, undefined=StrictUndefined, trim_blocks=True
@@ -21,20 +24,65 @@ def write_report(runs: Sequence[str | os.PathLike[str]], output_dir: str | os.Pa
     """Write `report.html` and its plots as PNG files into `output_dir`, and return the page's path.
 
     Args:
-        runs: Folders that training or `trl-zvp eval` wrote.
+        runs: Folders that training, `eval` or `compare` wrote. Runs that differ only in their seed count as one method.
         output_dir: Made if it is missing.
     """
     loaded = read_runs([Path(run) for run in ([runs] if isinstance(runs, str | os.PathLike) else runs)])
     folder = Path(output_dir)
     folder.mkdir(parents=True, exist_ok=True)
+    groups = group_runs(loaded)
+    comparison = verdicts(groups)
+    rewards = sorted(
+        {m[1] for run in loaded for log in run.logs for name in log if (m := re.fullmatch("rewards/(.*)/mean", name))}
+    )
+    figures = {
+        "rewards": [Panel(name, re.escape(f"rewards/{name}/mean")) for name in rewards] if len(rewards) > 1 else []
+    }
+    figures = {name: _with_start(panels, comparison) for name, panels in FIGURES.items()} | figures
+    curves = {group.label: [_logs(run, comparison) for run in group.runs] for group in groups}
     images = {}
-    for name, panels in FIGURES.items():
-        if image := draw({run.name: run.logs for run in loaded}, panels):
+    for name, panels in figures.items():
+        if image := draw(curves, panels):
             (folder / f"{name}.png").write_bytes(image)
             images[name] = base64.b64encode(image).decode()
-    html = _templates.get_template("page.html.jinja").render(runs=loaded, images=images, rows=compare(loaded))
+    flagged = {group.label: other_settings(group.runs[0], groups[0].runs[0]) for group in groups}
+    html = _templates.get_template("page.html.jinja").render(
+        runs=[run for run in loaded if run.logs],
+        groups=groups,
+        has_seeds=any(len(group.runs) > 1 for group in groups),
+        has_held_out=any(run.held_out() for run in loaded),
+        table=comparison and table_rows(comparison),
+        sentences=list(sentences(comparison)) if comparison else [],
+        flagged={label: changes for label, changes in flagged.items() if changes},
+        images=images,
+        legend=legend(list(curves)),
+        rewards=rewards,
+        rows=compare(loaded),
+    )
     (folder / "report.html").write_text(html, encoding="utf-8", errors="replace")
     return folder / "report.html"
+
+
+def _with_start(panels: list[Panel], comparison: dict[str, Any] | None) -> list[Panel]:
+    """Each panel of held-out scores, in the comparison's own metric and with the starting model's score."""
+    if not comparison or comparison["start"] is None:
+        return panels
+    own = (
+        {"title": "Held-out reward", "metric": "score", "is_share": False}
+        if comparison["metric"] == "reward"
+        else {"metric": f"score|{HELD_OUT.metric}"}
+    )
+    return [p._replace(**own, start=comparison["start"]) if p.metric == HELD_OUT.metric else p for p in panels]  # type: ignore[arg-type]
+
+
+def _logs(run: Run, comparison: dict[str, Any] | None) -> list[dict[str, Any]]:
+    """With the score that `compare` took at the end."""
+    if not comparison or run.score.get(comparison["metric"]) is None:
+        return run.logs
+    return [
+        *run.logs,
+        {"step": run.score["updates"], "rollouts": run.score["rollouts"], "score": run.score[comparison["metric"]]},
+    ]
 
 
 def token_html(sample: dict[str, Any]) -> str:

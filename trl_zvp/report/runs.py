@@ -1,13 +1,18 @@
 """Read the logs, samples and evaluations in run folders."""
 
 import contextlib
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from trl_zvp.errors import InputError
-from trl_zvp.store.files import RUN, read_json, stored_results
+from trl_zvp.store.files import COMMAND, PLAN, RUN, SCORE, read_json, stored_results
+from trl_zvp.store.saved_models import fingerprint
+
+_HELD_OUT = re.compile(r"eval_(.*_)?((acc|pass)@\d+|reward)")
 
 
 @dataclass
@@ -19,15 +24,44 @@ class Run:
     logs: list[dict[str, Any]] = field(default_factory=list)
     record: dict[str, Any] = field(default_factory=dict)
     evaluations: list[dict[str, Any]] = field(default_factory=list)
+    score: dict[str, Any] = field(default_factory=dict)  # from `compare`
 
     def last(self, key: str) -> Any:
         """The latest logged value of a metric, or `None`."""
         return next((log[key] for log in reversed(self.logs) if log.get(key) is not None), None)
 
+    @cached_property
+    def setup(self) -> dict[str, Any]:
+        """What decided its training. A run of format version 1 tells less, and one of `GRPOTrainer` nothing."""
+        if "setup" in self.record or not COMMAND.exists(self.folder):
+            return self.record.get("setup", self.record.get("settings", {}))
+        settings = COMMAND.read(self.folder)["settings"]
+        return {"model" if name == "model_name_or_path" else name: value for name, value in settings.items()}
+
+    @cached_property
+    def _weights(self) -> str | None:
+        return fingerprint(str(self.folder))
+
+    def is_current(self, results: dict[str, Any]) -> bool:
+        """Whether an evaluation is of the weights that the folder holds now."""
+        return results["settings"]["weights"] == self._weights
+
+    def held_out(self) -> dict[str, float]:
+        """The held-out scores that were logged for the last update."""
+        logs = (log for log in self.logs if log["step"] == self.last("step"))
+        return {
+            name: value
+            for log in logs
+            for name, value in log.items()
+            if _HELD_OUT.fullmatch(name) and value is not None
+        }
+
 
 def read_runs(folders: Sequence[Path]) -> list[Run]:
-    """A run for each folder. A folder that only evaluates one of the others joins that run."""
-    folders = list(dict.fromkeys(folder.resolve() for folder in folders))
+    """A run for each folder, or for each of a comparison's. One that only evaluates another joins it."""
+    if any(folder.is_dir() for folder in folders):  # as `runs/*` gives them
+        folders = [folder for folder in folders if not folder.is_file()]
+    folders = list(dict.fromkeys(each for folder in folders for each in _expanded(folder.resolve())))
     if not folders:
         raise InputError("Name at least one run folder.")
     runs = [_read_run(folder, _short_name(folder, folders)) for folder in folders]
@@ -38,7 +72,13 @@ def read_runs(folders: Sequence[Path]) -> list[Run]:
             if owner and not run.logs:
                 run.evaluations.remove(results)
                 owner.evaluations += [] if results in owner.evaluations else [results]
-    return [run for run in runs if run.logs or run.evaluations]
+    return [run for run in runs if run.logs or run.evaluations or run.score]
+
+
+def _expanded(folder: Path) -> list[Path]:
+    if PLAN.exists(folder):
+        return sorted(path.parent for path in folder.glob(f"*/{SCORE.name}"))
+    return [] if PLAN.exists(folder.parent) and not (SCORE.exists(folder) or RUN.exists(folder)) else [folder]
 
 
 def _short_name(folder: Path, folders: list[Path]) -> str:
@@ -59,7 +99,9 @@ def _read_run(folder: Path, name: str) -> Run:
             run.logs = read_json(path).get("log_history", [])
     if RUN.exists(folder):
         run.record = RUN.read(folder)
-    if not (run.logs or run.evaluations):
+    if SCORE.exists(folder):
+        run.score = SCORE.read(folder)
+    if not (run.logs or run.evaluations or run.score):
         raise InputError(
             f"{folder} has no readable trainer_state.json with logs, and no results.json of `trl-zvp eval`."
         )

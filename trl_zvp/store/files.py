@@ -48,12 +48,26 @@ class StoredFile:
         return data
 
 
+def _nest_settings(settings: Record) -> Record:
+    """Version 1 held a few settings and nothing else. Its default threshold was 0, which is now "unset"."""
+    if settings.get("zvp_reward_threshold") == 0:
+        del settings["zvp_reward_threshold"]
+    return {"settings": settings, "fingerprints": {}, "finished": None}
+
+
 RUN = StoredFile("_run.json")
-COMMAND = StoredFile("_command.json")
+COMMAND = StoredFile("_command.json", (_nest_settings,))
+CARD = StoredFile("_card.json")
+TASK = StoredFile("_task.json")
+SETUP = StoredFile("training_setup.json")
 TEMPLATE = StoredFile("prompt_template.json")
 ROLLOUT_STATE = StoredFile("rollout_state.json")
 EVAL_SETTINGS = StoredFile("eval_settings.json")  # its version is that of samples.jsonl too
 RESULTS = StoredFile("results.json")
+SCORE = StoredFile("_score.json")
+CLOCK = StoredFile("_clock.json")
+PLAN = StoredFile("_plan.json")
+COMPARISON = StoredFile("comparison.json")
 
 
 def read_json(path: Path) -> Any:
@@ -71,8 +85,14 @@ def stored_results(run: Path) -> Iterator[Record]:
             yield RESULTS.read(path.parent)
 
 
-def describe_changes(stored: Record, current: Record) -> str:
-    """Name the stored settings that have another value now, or return "" if there is none."""
+def changed(stored: Record, current: Record) -> list[str]:
+    """The settings that both have, with different values."""
     current = json.loads(json.dumps(current))
-    changed = [name for name in stored if stored[name] != current.get(name)]
-    return "; ".join(f"{name} was {stored[name]!r}, is now {current.get(name)!r}" for name in changed)
+    return [name for name in stored if name in current and stored[name] != current[name]]
+
+
+def describe_changes(stored: Record, current: Record) -> str:
+    """Name the settings that have another value now, or return "" if there is none."""
+    return "; ".join(
+        f"{name} was {stored[name]!r:.80}, is now {current[name]!r:.80}" for name in changed(stored, current)
+    )

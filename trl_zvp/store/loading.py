@@ -1,12 +1,16 @@
 """Load tokenizers, models and adapters by name."""
 
+import re
 from typing import Any
 
 from peft import PeftModel
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from safetensors import safe_open
+from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase
 from trl.trainer.utils import create_model_from_path
 
 from trl_zvp.store.saved_models import adapter_base, model_file
+
+_EMBEDDINGS = re.compile(r"\.(embed_tokens|wte|embed_in|word_embeddings|lm_head)(\.base_layer)?\.weight$")
 
 
 def load_tokenizer(model: str, revision: str | None = None, trust_remote_code: bool = False) -> PreTrainedTokenizerBase:
@@ -20,10 +24,37 @@ def load_tokenizer(model: str, revision: str | None = None, trust_remote_code: b
     return tokenizer
 
 
+def load_config(model: str, revision: str | None = None, trust_remote_code: bool = False) -> Any:
+    """The model's config, or for an adapter the base model's."""
+    base = adapter_base(model, revision)
+    return AutoConfig.from_pretrained(
+        base or model, revision=None if base else revision, trust_remote_code=trust_remote_code
+    )
+
+
 def load_model(model: str, *, trainable: bool = False, revision: str | None = None, **kwargs: Any) -> Any:
     """A full model, or an adapter on its base model."""
     base = adapter_base(model, revision)
     if base is None:
         return create_model_from_path(model, revision=revision, **kwargs)
     base_model = create_model_from_path(base, **kwargs)
-    return PeftModel.from_pretrained(base_model, model, revision=revision, is_trainable=trainable)
+    return with_adapter(base_model, model, revision, trainable, kwargs.get("trust_remote_code", False))
+
+
+def with_adapter(base: Any, adapter: str, revision: str | None, trainable: bool, trust_remote_code: bool) -> Any:
+    """Tokens may have been added for the adapter. Its file then holds the embeddings, or only their new rows."""
+    size = saved_vocabulary(adapter, revision) or max(
+        len(load_tokenizer(adapter, revision, trust_remote_code)), base.get_input_embeddings().num_embeddings
+    )
+    if size != base.get_input_embeddings().num_embeddings:
+        base.resize_token_embeddings(size, mean_resizing=False)
+    return PeftModel.from_pretrained(base, adapter, revision=revision, is_trainable=trainable)
+
+
+def saved_vocabulary(adapter: str, revision: str | None = None) -> int | None:
+    """The rows of the embeddings that were saved with an adapter, if any were."""
+    if (path := model_file(adapter, "adapter_model.safetensors", revision)) is None:
+        return None
+    with safe_open(path, "pt") as file:
+        names = filter(_EMBEDDINGS.search, file.keys())
+        return next((file.get_slice(name).get_shape()[0] for name in names), None)

@@ -8,6 +8,14 @@ from typing import Any
 from trl_zvp.errors import InputError
 from trl_zvp.store.files import EVAL_SETTINGS, describe_changes
 
+# What the settings were before they were stored.
+EARLIER_SETTINGS: dict[str, Any] = dict.fromkeys(["model_revision", "chat_template", "quantization", "reward_details"])
+EARLIER_SETTINGS |= {"rewards": ["math_reward"]}
+
+
+def stored_benchmarks(folder: Path) -> dict[str, dict[str, Any]]:
+    return EVAL_SETTINGS.read(folder)["benchmarks"] if EVAL_SETTINGS.exists(folder) else {}
+
 
 class SampleLog:
     """The samples in a folder, by benchmark and problem. A problem counts only once it has all of its samples.
@@ -28,9 +36,13 @@ class SampleLog:
             stored = EVAL_SETTINGS.read(folder)
             if settings["weights"] and settings["weights"] == stored["settings"]["weights"]:
                 del stored["settings"]["model"]  # the same weights may have moved
-            other = [name for name, data in benchmarks.items() if stored["benchmarks"].get(name, data) != data]
+            other = [
+                name
+                for name, data in benchmarks.items()
+                if stored["benchmarks"].get(name, data)["digest"] != data["digest"]
+            ]
             changes = [
-                describe_changes(stored["settings"], settings),
+                describe_changes(EARLIER_SETTINGS | stored["settings"], settings),
                 *(f"{name} has other problems" for name in other),
             ]
             if any(changes):
@@ -45,7 +57,7 @@ class SampleLog:
     def add(self, samples: list[dict[str, Any]]) -> None:
         """Append all samples of some problems."""
         with self._path.open("a", encoding="utf-8") as file:
-            file.writelines(json.dumps(sample) + "\n" for sample in samples)
+            file.writelines(json.dumps(sample, default=str) + "\n" for sample in samples)
         self._index(samples)
 
     def finished(self) -> dict[str, dict[int, list[dict[str, Any]]]]:

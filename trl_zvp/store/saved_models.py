@@ -7,7 +7,7 @@ from typing import Any
 from transformers.utils import cached_file
 
 from trl_zvp.errors import InputError
-from trl_zvp.store.files import TEMPLATE, read_json
+from trl_zvp.store.files import SETUP, StoredFile, read_json
 
 
 def model_file(model: str, name: str, revision: str | None = None) -> Path | None:
@@ -24,7 +24,11 @@ def model_file(model: str, name: str, revision: str | None = None) -> Path | Non
 def adapter_base(model: str, revision: str | None = None) -> str | None:
     """The model that an adapter was trained on, or `None` if `model` is no adapter."""
     config = model_file(model, "adapter_config.json", revision)
-    return read_json(config)["base_model_name_or_path"] if config else None
+    if config and not (base := read_json(config)["base_model_name_or_path"]):
+        raise InputError(
+            f"The adapter {model} doesn't name its base model. Set base_model_name_or_path in {config.name}."
+        )
+    return base if config else None
 
 
 def require_model(model: str, revision: str | None = None) -> None:
@@ -35,18 +39,29 @@ def require_model(model: str, revision: str | None = None) -> None:
         raise InputError(f"{model} holds no model: it has neither config.json nor adapter_config.json.{hint}")
 
 
+def weight_files(folder: Path) -> list[Path]:
+    return sorted([*folder.glob("*.safetensors"), *folder.glob("*model*.bin")])
+
+
+def saved_update(folder: Path) -> int | None:
+    """The number of updates behind the model or checkpoint in `folder`, if a trainer saved it."""
+    if SETUP.exists(folder):
+        return SETUP.read(folder)["update"]
+    return read_json(state)["global_step"] if (state := folder / "trainer_state.json").is_file() else None
+
+
 def fingerprint(model: str) -> str | None:
     """A digest of a local model's weights, so that results are never credited to other weights at the same path."""
     if not Path(model).is_dir():
         return None
     digest = hashlib.sha256()
-    for path in sorted([*Path(model).glob("*.safetensors"), *Path(model).glob("*model*.bin")]):
+    for path in weight_files(Path(model)):
         with path.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()
 
 
-def trained_template(model: str) -> dict[str, Any]:
-    """The `template` and `chat_template_kwargs` that the model was trained with, or `{}` if it has no record."""
-    path = model_file(model, TEMPLATE.name)
-    return TEMPLATE.read(path.parent) if path else {}
+def model_record(model: str, file: StoredFile) -> dict[str, Any]:
+    """What training stored in that file beside a local or Hub model, or `{}`."""
+    path = model_file(model, file.name)
+    return file.read(path.parent) if path else {}

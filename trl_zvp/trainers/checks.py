@@ -1,6 +1,7 @@
 """What a trainer refuses or warns of."""
 
 import functools
+import math
 import warnings
 from collections.abc import Callable
 from importlib.metadata import version
@@ -10,7 +11,9 @@ import torch
 from datasets import Dataset
 from packaging.specifiers import SpecifierSet
 
+from trl_zvp.data.context import context_size, require_fit
 from trl_zvp.errors import InputError, ZVPWarning
+from trl_zvp.grading.calls import require_columns
 from trl_zvp.method.responses import Responses
 
 TESTED = {"trl": ">=1.16,<1.21", "transformers": ">=5.23,<5.28"}
@@ -41,6 +44,32 @@ def refuse_what_rounds_cant_replay(method: str, arguments: dict[str, Any]) -> No
     }
     for what in filter(unsupported.get, unsupported):
         raise InputError(f"The method {method} chooses its own prompts, so it doesn't support {what}. ZVPTrainer does.")
+
+
+def require_fitting_data(trainer: Any) -> None:
+    """Before the first rollout: the columns that the rewards need, and prompts that fit the model."""
+    data = trainer.train_dataset
+    if not isinstance(data, Dataset) or trainer.rollout_func or trainer.environment_factories:
+        return  # those add columns and prompts of their own
+    for function, name in zip(trainer.reward_funcs, trainer.reward_func_names, strict=True):
+        if not isinstance(function, torch.nn.Module):
+            require_columns(function, name, list(data[0]))
+    if data.format["type"] is None and "prompt" in data.column_names:
+        size, tokenizer = context_size(trainer.model.config), trainer.text_tokenizer
+        require_fit("train_dataset", enumerate(data["prompt"][:]), tokenizer, trainer.chat_template_kwargs, size)
+
+
+def warn_of_a_half_used_batch(args: Any, state: Any) -> None:
+    """TRL doesn't save its rollout batch."""
+    period = math.lcm(args.steps_per_generation * args.num_iterations, args.gradient_accumulation_steps)
+    updates = period // args.gradient_accumulation_steps
+    if state.global_step % updates and state.global_step < state.max_steps and args.process_index == 0:
+        warnings.warn(
+            f"checkpoint-{state.global_step} was taken inside a rollout batch. Its responses are sampled anew, so this "
+            f"run won't end with the weights of an unbroken one. Make save_steps a multiple of {updates}.",
+            ZVPWarning,
+            stacklevel=2,
+        )
 
 
 def checked_advantages(rule: Callable[[Responses], torch.Tensor], batch: Responses) -> torch.Tensor:

@@ -71,11 +71,11 @@ class ComposedTrainer(Saving):
         self.path = choose_path(self, self.bare_model, self.ref_model and self.accelerator.unwrap_model(self.ref_model))
         self.entropy_backend = "trl" if self.path.head is None else "liger"
         self.judge = Judge(self.reward_func_names, self.reward_weights, args)
-        self.alarms = Alarms(self.choices, args)
+        self.alarms = Alarms(self.choices, self.judge, args)
         self.add_callback(self.alarms)
         if self.alarms.shaping and self.is_world_process_zero():
             checks.warn_of_conflicts(args)
-        if self.choices.has_rounds and args.max_rollouts is not None:
+        if self.choices.has_rounds:
             self.add_callback(ScheduleFollowsBudget(self._budget_spent))
         self.evaluated: Rollouts | None = None
         self._eval_batches: list[Rollouts] = []
@@ -84,7 +84,7 @@ class ComposedTrainer(Saving):
 
     def _start(self) -> None:
         self.rollouts = self.generated_tokens = self.epochs_done = self._batch_cost = 0
-        self.rounds = None
+        self.rounds, self.is_resumed, self.judge.seen = None, False, {}
         if self.choices.has_rounds:
             prompts = CHOICES["prompt_selection"][self.choices.prompt_selection].code(
                 len(self.train_dataset), self.args
@@ -99,6 +99,7 @@ class ComposedTrainer(Saving):
             if found is None:
                 raise InputError(f"There is no whole checkpoint in {self.args.output_dir} to resume from.")
             resume_from_checkpoint = str(found)
+        checks.require_fitting_data(self)
         self._start()
         if resume_from_checkpoint and (state := Path(resume_from_checkpoint, "trainer_state.json")).exists():
             self.epochs_done = int(read_json(state)["epoch"] or 0)
@@ -112,7 +113,7 @@ class ComposedTrainer(Saving):
         if self.model.training:
             self.rollouts += lengths.numel()
             self.generated_tokens += int(lengths.sum())
-        return self.judge(rewards, lengths, cut_off)
+        return self.judge(rewards, lengths, cut_off, remember=self.model.training)
 
     def observe(self, sampled: Rollouts, metrics: dict[str, float] | None = None) -> None:
         """Log all that was sampled for a batch, dropped groups included."""
@@ -121,15 +122,18 @@ class ComposedTrainer(Saving):
             self.record({name: value}, replace=name == "greso/skipped_prompts")  # a count so far has no mean
         if self.model.training:
             self._batch_cost = sampled.total.numel()
+            self.alarms.observe_rewards(sampled)
             self.alarms.observe(sampled)
         else:
             self._eval_batches.append(sampled)
 
-    def advantages(
-        self, rollouts: Rollouts, rows: list[int], token_ids: Tensor, grpo: Tensor, entropy: Tensor, mask: Tensor
-    ) -> Tensor:
-        """The rule's advantages for a micro-batch, which holds these `rows` of the flattened `rollouts`."""
-        groups, entropy = torch.tensor(rows) // rollouts.total.size(1), entropy.detach()
+    def advantages(self, inputs: dict[str, Any], entropy: Tensor) -> Tensor:
+        """The rule's advantages for one of TRL's micro-batches. Its `row` indexes the flattened `rollouts`."""
+        rollouts, rows, grpo = inputs["rollouts"][0], inputs["row"], inputs["advantages"]
+        mask, groups = (
+            inputs["completion_mask"] * inputs.get("tool_mask", 1),
+            torch.tensor(rows) // rollouts.total.size(1),
+        )
         judged = (
             rollouts.total.flatten()[rows],
             rollouts.total[groups],
@@ -140,7 +144,15 @@ class ComposedTrainer(Saving):
         advantages = checks.checked_advantages(self.rule, batch)
         per_token = advantages.view(len(mask), -1) * mask
         self._token_stats[self.model.training].add(
-            ScoredBatch(rollouts.kinds[groups].to(mask.device), token_ids, mask, entropy, grpo, per_token),
+            ScoredBatch(
+                rollouts.kinds[groups].to(mask.device),
+                inputs["prompt_ids"],
+                inputs["completion_ids"],
+                mask,
+                entropy,
+                grpo,
+                per_token,
+            ),
             across_processes=functools.partial(self.accelerator.reduce, reduction="sum"),
         )
         return advantages
@@ -154,6 +166,8 @@ class ComposedTrainer(Saving):
 
     def _budget_spent(self) -> float:
         """A batch's rollouts are charged evenly to the updates that train on it."""
+        if self.args.max_rollouts is None:
+            return 0.0
         micro_steps = self.args.steps_per_generation * self.num_iterations
         return (
             self.rollouts - self._batch_cost * (-self.micro_steps % micro_steps) / micro_steps
@@ -162,7 +176,7 @@ class ComposedTrainer(Saving):
     def rollout_state(self) -> dict[str, Any]:
         """What a checkpoint needs beside TRL's own state."""
         counters = {"rollouts": self.rollouts, "generated_tokens": self.generated_tokens}
-        return counters | (self.rounds.prompts.state_dict() if self.rounds else {})
+        return counters | {"rewards_seen": self.judge.seen} | (self.rounds.prompts.state_dict() if self.rounds else {})
 
     def restore_rollout_state(self, state: dict[str, Any]) -> None:
         """`state` may come from another method. From a stock `GRPOTrainer` it is empty."""
@@ -171,6 +185,8 @@ class ComposedTrainer(Saving):
         batches = -(-micro_steps // (args.steps_per_generation * args.num_iterations))
         state = {"rollouts": batches * args.generation_batch_size, "generated_tokens": 0} | state
         self.rollouts, self.generated_tokens = state["rollouts"], state["generated_tokens"]
+        self.judge.seen, self.is_resumed = state.get("rewards_seen", {}), True
+        checks.warn_of_a_half_used_batch(args, self.state)
         if self.rounds:
             self.rounds.prompts.load_state_dict(state)
 
@@ -180,11 +196,24 @@ class ComposedTrainer(Saving):
         if self._eval_batches:
             # Several processes fill their last batch with prompts that they have seen.
             size = len(dataloader.dataset) if isinstance(dataloader.dataset, Sized) else None
-            self.evaluated = rollouts = Rollouts.join(self._eval_batches).select(slice(size))
+            joined = Rollouts.join(self._eval_batches).select(slice(size))
+            # Judged again as a whole, since a later batch may have shown what the best reward is.
+            self.evaluated = rollouts = self.judge(joined.rewards, joined.lengths, joined.cut_off, remember=False)
+            self.alarms.observe_rewards(rollouts)
             graded = rollouts.right[~rollouts.correctness.isnan().all(dim=1)]
             for name, scores in problem_scores(graded.sum(dim=1).tolist(), graded.size(1)).items():
                 output.metrics[f"{metric_key_prefix}_{name}"] = fmean(scores or [0.0])
         return output
+
+    def sample_groups(self, dataset: Any) -> Rollouts:
+        """Sample and judge a group for each prompt, as in evaluation. Nothing is logged."""
+        args, group = self.args, self.num_generations_eval
+        args.per_device_eval_batch_size = max(args.eval_batch_size // group, 1) * group
+        self.evaluation_loop(self.get_eval_dataloader(dataset), description="Sampling", prediction_loss_only=True)
+        self.forget_evaluation()
+        self._token_stats.pop(False, None)
+        assert self.evaluated is not None
+        return self.evaluated
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         self.record(self._token_stats[self.model.training].pop_metrics(), replace=True)
@@ -192,5 +221,5 @@ class ComposedTrainer(Saving):
         super().log(logs, start_time)
 
     def token_samples(self) -> list[dict[str, Any]]:
-        """Recently trained responses of each kind of group: their `kind`, `tokens`, `entropy` and `advantages`."""
-        return self._token_stats[True].samples(self.decode_each)
+        """Recent responses of each kind of group: their `kind`, `prompt`, `tokens`, `entropy` and `advantages`."""
+        return self._token_stats[True].samples(self.text_tokenizer)

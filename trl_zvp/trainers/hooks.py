@@ -1,6 +1,6 @@
 """The only file that knows the private methods of TRL's and transformers' trainers.
 
-Each override calls `super()`, and hands the work to a public method of `ComposedTrainer` or to a part that it holds.
+Each override hands the work to a public method of `ComposedTrainer` or to a part that it holds.
 tests/trainers/test_private_names.py lists every name that is relied on here.
 """
 
@@ -12,9 +12,11 @@ from typing import Any
 import torch
 from accelerate.utils import gather_object
 from trl import GRPOTrainer
-from trl.trainer.utils import nanstd
+from trl.trainer.utils import is_async_callable, nanstd
 
 from trl_zvp.errors import InputError, SamplingLimitError
+from trl_zvp.grading.calls import checked
+from trl_zvp.grading.extract import opens_think
 from trl_zvp.heads import adapters
 from trl_zvp.heads.live_rows import live_rows_only
 from trl_zvp.heads.micro_batches import regroup
@@ -22,11 +24,12 @@ from trl_zvp.method.groups import GroupKind
 from trl_zvp.method.rollouts import Rollouts
 from trl_zvp.sampling.rounds import BudgetSpent
 from trl_zvp.store.files import ROLLOUT_STATE
+from trl_zvp.store.writing import naming_a_full_disk
 from trl_zvp.trainers.replay import Response, join_rows, take_row
 
 
 @contextmanager
-def _answering(trainer: Any, **methods: Callable[..., Any]) -> Iterator[None]:
+def _answering(trainer: Any, **methods: Any) -> Iterator[None]:
     """Answer TRL's calls of its own methods for the length of one call of ours, so that values stay local to that."""
     own = {name: vars(trainer)[name] for name in methods if name in vars(trainer)}
     vars(trainer).update(methods)
@@ -53,12 +56,16 @@ class Hooks(GRPOTrainer):
         for name, value in metrics.items():
             lists[name] = [value] if replace else [*lists[name], value]
 
-    def decode_each(self, ids: list[int]) -> list[str]:
-        return [self._tokenizer.decode([token]) for token in ids]
+    @property
+    def text_tokenizer(self) -> Any:
+        return self._tokenizer
 
     @property
     def micro_steps(self) -> int:
         return self._step
+
+    def forget_evaluation(self) -> None:
+        self._metrics["eval"].clear()
 
     def forget_batch(self) -> None:
         """TRL would train on the rest of the last batch of an earlier `train` call."""
@@ -87,14 +94,23 @@ class Hooks(GRPOTrainer):
             seen["generated"] = generate(prompts)
             return seen["generated"]
 
-        def grade_and_keep(*arguments: Any) -> torch.Tensor:
-            seen["rewards"] = grade(*arguments)
+        def grade_and_keep(examples: list[dict[str, Any]], *arguments: Any) -> torch.Tensor:
+            examples = self._noting_open_thoughts(examples, *seen["generated"][:2])
+            named = zip(self.reward_funcs, self.reward_func_names, strict=True)
+            functions = [
+                f if isinstance(f, torch.nn.Module) else checked(f, name, is_async_callable(f)) for f, name in named
+            ]
+            with _answering(self, reward_funcs=functions):
+                seen["rewards"] = grade(examples, *arguments)
             return seen["rewards"]
 
         with _answering(self, _generate=generate_and_keep, _calculate_rewards=grade_and_keep):
             result = call()
         _, responses, tool_masks, *_ = seen["generated"]
         endings = {*self.eos_token_ids, self._tokenizer.pad_token_id}
+        for owner in (self, self.model):  # TRL's list lacks an end token that `generation_kwargs` gives
+            own = getattr(getattr(owner, "generation_config", None), "eos_token_id", None)
+            endings.update(own if isinstance(own, list) else [own])
         lengths = map(len, responses) if tool_masks is None else map(sum, tool_masks)
         local = [(length, ids[-1] not in endings) for length, ids in zip(lengths, responses, strict=True)]
         # A group may span processes. TRL has gathered the rewards.
@@ -102,6 +118,16 @@ class Hooks(GRPOTrainer):
         facts = self.accelerator.gather(torch.tensor(local, device=self.accelerator.device)).cpu().unflatten(0, shape)
         rollouts = self.take_in(seen["rewards"].cpu().unflatten(0, shape), facts[..., 0], facts[..., 1].bool())
         return result, rollouts, seen["generated"], seen["rewards"]
+
+    def _noting_open_thoughts(self, examples: list[Any], prompts: list[Any], responses: list[Any]) -> list[Any]:
+        """Tell `math_reward` of a `<think>` that the chat template opened, which its other arguments don't show."""
+        opening = {ids: opens_think(self._tokenizer.decode(list(ids))) for ids in set(map(tuple, prompts))}
+        if not any(opening.values()):
+            return examples
+        return [
+            example | {"prompt_opens_think": opening[tuple(p)] and "</think>" not in self._tokenizer.decode(r)}
+            for example, p, r in zip(examples, prompts, responses, strict=True)
+        ]
 
     def _score_in_rounds(self, score: Callable[..., Any], rows: range) -> tuple[dict[str, Any], Rollouts]:
         """Fill the batch, then let TRL score the kept responses as if it had just generated and graded them."""
@@ -163,6 +189,8 @@ class Hooks(GRPOTrainer):
 
     def _generate_single_turn(self, prompt_ids: Any, images: Any, *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as savings:
+            if self.args.use_transformers_continuous_batching:  # TRL leaves the model in training mode after it
+                savings.callback(self.model.train, self.model.training)
             if not (self.use_vllm or self.args.use_transformers_continuous_batching):
                 if self.args.merge_adapter_for_sampling and not (self.is_fsdp_enabled or self.is_deepspeed_enabled):
                     savings.enter_context(adapters.merged(self.model))
@@ -194,10 +222,7 @@ class Hooks(GRPOTrainer):
         def score_and_weigh(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
             outputs = score(*args, **kwargs)
             if "advantages" not in batch:
-                mask = batch["completion_mask"] * batch.get("tool_mask", 1)
-                batch["advantages"] = self.advantages(
-                    batch["rollouts"][0], batch["row"], batch["completion_ids"], inputs["advantages"], outputs[1], mask
-                )
+                batch["advantages"] = self.advantages(inputs, outputs[1].detach())
             return outputs
 
         with _answering(self, _get_per_token_logps_and_entropies=score_and_weigh):
@@ -236,12 +261,20 @@ class Hooks(GRPOTrainer):
                 self._save_checkpoint(self.model_wrapped, trial=None)
 
     def _save(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
-        self.prepare_folder(Path(output_dir or self.args.output_dir))
-        super()._save(output_dir, *args, **kwargs)
+        with naming_a_full_disk(output_dir or self.args.output_dir):
+            self.prepare_folder(Path(output_dir or self.args.output_dir))
+            super()._save(output_dir, *args, **kwargs)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        self.write_run_record()
-        super()._save_checkpoint(model, trial)
+        with naming_a_full_disk(self.args.output_dir):
+            self.write_run_record()
+            super()._save_checkpoint(model, trial)
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        self.push_checkpoint(Path(checkpoint_folder))
+
+    def finish_uploads(self) -> None:
+        self._finish_current_push()
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         super()._save_optimizer_and_scheduler(output_dir)

@@ -10,9 +10,10 @@ from trl_zvp.method.groups import GroupKind
 
 
 class ScoredBatch(NamedTuple):
-    """A micro-batch as the loss used it. `kinds` and `grpo` are `(B,)`, the others `(B, T)`."""
+    """A micro-batch as the loss used it. `kinds` and `grpo` are `(B,)`, `prompt_ids` `(B, P)`, the others `(B, T)`."""
 
     kinds: torch.Tensor
+    prompt_ids: torch.Tensor
     token_ids: torch.Tensor
     mask: torch.Tensor
     entropy: torch.Tensor
@@ -53,7 +54,7 @@ class TokenStats:
         ratios["advantage/shaped_abs"] = (shaped[right] + shaped[wrong], tokens[right] + tokens[wrong])
         return {name: total / count for name, (total, count) in ratios.items() if count}
 
-    def samples(self, decode: Callable[[list[int]], list[str]], per_kind: int = 2) -> list[dict[str, Any]]:
+    def samples(self, tokenizer: Any, per_kind: int = 2) -> list[dict[str, Any]]:
         """The latest responses of each kind, with the text, entropy and advantage of each trained token."""
         found: dict[GroupKind, list[dict[str, Any]]] = {kind: [] for kind in GroupKind}
         for batch in reversed(self._recent):
@@ -62,7 +63,8 @@ class TokenStats:
                     found[kind].append(
                         {
                             "kind": kind.label,
-                            "tokens": decode(batch.token_ids[row, trained].tolist()),
+                            "prompt": tokenizer.decode(batch.prompt_ids[row], skip_special_tokens=True),
+                            "tokens": [tokenizer.decode([token]) for token in batch.token_ids[row, trained].tolist()],
                             "entropy": batch.entropy[row, trained].tolist(),
                             "advantages": batch.advantages[row, trained].tolist(),
                         }

@@ -1,4 +1,4 @@
 extends: ../qwen3_8b_dapo.yaml
 output_dir: runs/paper/8b_ds_r
 method: ds
-max_rollouts: 540672
+max_rollouts: 827392  # the paper's run used more than GRPO's 540,672

@@ -1,0 +1,193 @@
+"""`compare`. A process takes seconds to start, so most tests run its jobs in this one."""
+
+import json
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import yaml
+
+from tests.support import TOKENIZER, even_first_token, make_trainer, prompts_dataset, settings
+from trl_zvp import InputError, compare, write_report
+from trl_zvp.cli import main
+from trl_zvp.commands.compare import schedule
+from trl_zvp.commands.compare.methods import folder_name, parse_methods
+from trl_zvp.commands.compare.process import Child
+
+
+@pytest.fixture
+def started(monkeypatch):
+    """The folder and the GPU of each job."""
+    jobs = []
+
+    class InThisProcess:
+        process = SimpleNamespace(poll=lambda: 0)
+
+        def __init__(self, call, log, gpu):
+            self.call, self.log, self.gpu = call, log, gpu
+            jobs.append((log.parent.name, gpu))
+
+        def outcome(self):
+            try:
+                return {"result": json.loads(json.dumps(self.call()))}
+            except Exception as error:
+                return {"error": str(error), "bad_input": isinstance(error, InputError)}
+
+        def stop(self):
+            pass
+
+    monkeypatch.setattr(schedule, "Child", InThisProcess)
+    monkeypatch.setattr(schedule.time, "sleep", lambda _: None)
+    return jobs
+
+
+@pytest.fixture
+def recipe(tmp_path, model_dir, problem_file, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    values = settings("unused", model_name_or_path=model_dir, dataset_name=problem_file, eval_dataset_name=problem_file)
+    values |= {"reward_funcs": "tests.support.even_first_token", "max_steps": 2, "max_completion_length": 3}
+    Path("recipe.yaml").write_text(yaml.safe_dump(values))
+    return ["compare", "--config", "recipe.yaml", "--output_dir", "out"]
+
+
+def stored():
+    return json.loads(Path("out/comparison.json").read_text())
+
+
+def test_it_goes_seed_by_seed_and_adds_to_what_is_there(recipe, started, capsys):
+    assert main([*recipe, "--methods", "grpo", "zvp", "--seeds", "1"]) == 0
+    assert "one seed gives no verdict" in capsys.readouterr().out
+    first = stored()
+    same = "zvp:zvp_alpha=0"
+    assert main([*recipe, "--methods", "grpo", "zvp", same, "--seeds", "2"]) == 0
+    later = [folder_name(same, 0), "grpo-seed1", "zvp-seed1", folder_name(same, 1)]
+    assert [name for name, _ in started] == ["start", "grpo-seed0", "zvp-seed0", "start", *later]
+
+    methods = stored()["methods"]
+    assert methods["zvp"]["scores"]["0"] == first["methods"]["zvp"]["scores"]["0"]
+    assert methods[same]["scores"] == methods["grpo"]["scores"] and len(set(methods["grpo"]["scores"].values())) == 2
+    assert (methods[same]["difference"]["mean"], methods[same]["difference"]["verdict"]) == (0, "can't tell yet")
+    assert methods[same]["difference"]["low"] < 0 < methods[same]["difference"]["high"]
+    assert [method["cost"]["rollouts"] for method in methods.values()] == [32] * 3
+    assert 0 < stored()["start"] < 1
+    sentence = capsys.readouterr().out.splitlines()[-3].replace("'", "&#39;")
+    for page in (Path("out/report.html"), write_report(list(Path("out").iterdir()))):
+        assert page.read_text().index(sentence) < page.read_text().index("<table>")
+
+
+@pytest.mark.parametrize(("budget", "equal"), [("rollouts", "rollouts"), ("updates", "updates")])
+def test_the_budget_is_what_is_equal(recipe, started, budget, equal):
+    assert main([*recipe, "--methods", "grpo", "ds", "--seeds", "1", "--budget", budget, "--max_steps", "6"]) == 0
+    grpo, ds = (method["cost"] for method in stored()["methods"].values())
+    assert (grpo["updates"], grpo["rollouts"], ds[equal]) == (6, 96, grpo[equal])
+    assert ds["rollouts"] / ds["updates"] > 16
+
+
+def test_a_budget_of_seconds_spreads_the_schedule_over_them(recipe, started, monkeypatch):
+    ticks = iter(range(1, 1000))
+    monkeypatch.setattr("trl_zvp.callbacks.clock.time", SimpleNamespace(perf_counter=lambda: next(ticks)))
+    budget = ["--budget", "seconds", "--budget_size", "4", "--lr_scheduler_type", "linear"]
+    assert main([*recipe, "--methods", "grpo", "--seeds", "1", *budget]) == 0
+    logs = json.loads(Path("out/grpo-seed0/trainer_state.json").read_text())["log_history"]
+    assert [log["learning_rate"] for log in logs if "loss" in log] == pytest.approx([0.1, 0.075, 0.05, 0.025])
+    assert stored()["methods"]["grpo"]["cost"]["seconds"] == 4
+
+
+def test_a_failed_run_is_shown_the_others_go_on_and_it_resumes(recipe, started, capsys):
+    Path("rules.py").write_text(
+        "import os\ncalls = []\ndef flaky(batch):\n    calls.append(1)\n"
+        "    assert len(calls) < 2 or os.path.exists('mended'), 'out of luck'\n    return batch.grpo\n"
+    )
+    command = [
+        *recipe,
+        "--methods",
+        "grpo",
+        "rules.py:flaky",
+        "zvp",
+        "--seeds",
+        "1",
+        "--save_strategy",
+        "steps",
+        "--save_steps",
+        "1",
+    ]
+    assert main(command) == 0
+    assert [len(method["scores"]) for method in stored()["methods"].values()] == [1, 0, 1]
+    assert "rules.py:flaky failed on seed 0" in capsys.readouterr().out
+    assert "out of luck" in Path("out/report.html").read_text()
+    Path("mended").touch()
+    assert main(command) == 0
+    grpo, flaky, _ = stored()["methods"].values()
+    assert (flaky["scores"], flaky["failed"], len(started)) == (grpo["scores"], {}, 6)
+
+
+def test_runs_go_side_by_side_on_several_gpus(recipe, started, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
+    monkeypatch.setattr(schedule, "torch", SimpleNamespace(cuda=SimpleNamespace(device_count=lambda: 2)))
+    assert main([*recipe, "--seeds", "2", "--max_steps", "1"]) == 0
+    assert [gpu for _, gpu in started] == ["3", "3", "5", "3", "5"]
+
+
+@pytest.mark.parametrize(
+    ("more", "cause"),
+    [
+        (["--methods", "grpo", "ppo"], "method='ppo' is not valid"),
+        (["--methods", "grpo", "zvp:zvp_alpa=1"], "Did you mean 'zvp_alpha'"),
+        (["--methods", "grpo", "zvp:zvp_alpha=-1"], "The method zvp:zvp_alpha=-1: zvp_alpha=-1"),
+        (["--methods", "grpo", "zvp:seed=1"], "sets seed"),
+        (["--methods", "grpo", "nowhere.py:rule"], "Can't import the advantage rule"),
+        (["--eval_dataset_name", ""], "no evaluation data"),
+        (["--reward_funcs", "broken.py:reward"], "division by zero"),
+        (["--budget", "seconds"], "budget_size"),
+        (["--budget_size", "3"], "doesn't pay for one update"),
+    ],
+)
+def test_bad_input_is_refused_before_any_run(recipe, started, capsys, more, cause):
+    Path("broken.py").write_text("def reward(**_):\n    return 1 / 0\n")
+    assert main([*recipe, *more]) == 2
+    assert cause in capsys.readouterr().err
+    assert {name for name, _ in started} <= {"start"}
+
+
+def test_a_folder_that_holds_another_comparison(recipe, started, capsys, problem_file):
+    command = [*recipe, "--methods", "grpo", "--seeds", "1"]
+    assert main(command) == 0
+    before = stored()
+    Path("other.csv").write_text("problem,answer\n?,1\n")
+    others = {"--temperature": "0.5", "--zvp_alpha": "1", "--max_steps": "3", "--benchmarks": "other.csv"}
+    for (flag, value), named in zip(
+        others.items(), ["temperature", "zvp_alpha", "budget", "the held-out data"], strict=True
+    ):
+        assert main([*command, flag, value]) == 2
+        assert f"holds another comparison: {named} was" in capsys.readouterr().err
+    assert stored() == before
+
+
+def test_a_function_that_builds_the_trainer_with_a_graded_reward_and_a_rule_of_its_own(tmp_path, started):
+    def build(output_dir, **given):
+        extra = {"reward_funcs": lambda completion_ids, **_: [ids[0] / len(TOKENIZER) for ids in completion_ids]}
+        return make_trainer(
+            output_dir, extra=extra | {"eval_dataset": prompts_dataset()}, max_steps=4, learning_rate=0.3, **given
+        )
+
+    methods = {"grpo": {}, "backwards": {"advantage_rule": lambda batch: -batch.grpo}}
+    result = compare(build, methods, 3, tmp_path)
+    assert (result["metric"], result["methods"]["backwards"]["difference"]["mean"] < 0) == ("reward", True)
+    with pytest.raises(InputError, match="ZVPConfig has those settings"):
+        compare(lambda **_: make_trainer(tmp_path, extra={"reward_funcs": even_first_token}), output_dir=tmp_path / "b")
+
+
+def test_methods_with_settings():
+    (settings,) = parse_methods(["zvp:learning_rate=1e-5,reward_weights=[1, 2],tied_groups=fill"]).values()
+    choices = {"advantage_rule": "zvp", "prompt_selection": "in_turn", "tied_groups": "fill"}
+    assert settings == choices | {"learning_rate": 1e-5, "reward_weights": [1, 2]}
+
+
+def test_a_real_process_reports_its_error_and_gets_its_gpu(tmp_path):
+    def fail():
+        import os
+
+        raise KeyError(os.environ["CUDA_VISIBLE_DEVICES"])
+
+    assert Child(fail, tmp_path / "log.txt", "7").outcome() == {"error": "KeyError: '7'", "bad_input": False}
+    assert "in fail" in (tmp_path / "log.txt").read_text()

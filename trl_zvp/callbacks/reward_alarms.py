@@ -1,0 +1,42 @@
+"""What to tell a user whose rewards can't be judged as they stand."""
+
+from collections.abc import Iterator
+
+from trl_zvp.method.groups import GroupKind
+from trl_zvp.method.rollouts import Rollouts
+
+
+def how_to_set(setting: str) -> str:
+    """A sentence whose code works when it is pasted into a GRPO script."""
+    return f"Use `from trl_zvp import ZVPConfig` in place of GRPOConfig, and pass it `{setting}`."
+
+
+def about_the_total(names: list[str]) -> str:
+    return (
+        f"Ties are judged on the weighted total of the rewards, as no name among {names} shows which says right or "
+        f"wrong. Name that one, or list one for each task. {how_to_set(f'zvp_correctness_reward={names[0]!r}')}"
+    )
+
+
+def reward_faults(rollouts: Rollouts, extremes: list[float]) -> Iterator[tuple[str, str]]:
+    """The name and message of each alarm that one batch can raise. `extremes` are rewards seen earlier."""
+    if rollouts.rewards.isinf().any():
+        yield (
+            "infinite_reward",
+            "A reward function returned infinity, which takes GRPO's advantage from the whole group. Return a finite "
+            "number, or None for a response that can't be scored.",
+        )
+    ties = rollouts.correctness[rollouts.kinds == GroupKind.UNDECIDED]
+    if ties.isfinite().any():
+        values = rollouts.correctness[rollouts.correctness.isfinite()].tolist()
+        seen = sorted({float(f"{value:.5g}") for value in [*values, *extremes]})
+        shown = ", ".join(f"{value:g}" for value in seen) if len(seen) <= 8 else f"{seen[0]:g} to {seen[-1]:g}"
+        top = 1.0 if 0 < seen[-1] < 1 else seen[-1]
+        below = max((value for value in seen if value < top), default=top - 1)
+        yield (
+            "undecided",
+            f"A group tied at a reward of {ties[ties.isfinite()][0]:g}, which may mean right or wrong (values seen: "
+            f"{shown}). Such groups are left to GRPO, and don't count as right in the accuracy. Set the threshold "
+            f"above which a reward is right. This one fits if only {top:g} is: "
+            + how_to_set(f"zvp_reward_threshold={(top + below) / 2:g}"),
+        )

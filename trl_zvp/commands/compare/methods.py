@@ -1,0 +1,56 @@
+"""The methods of a comparison: each a label, and the settings that make it."""
+
+import re
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import yaml
+
+from trl_zvp.choices import METHODS
+from trl_zvp.errors import InputError, require_choice
+from trl_zvp.recipe_keys import scalar
+
+_SET_BY_COMPARE = ("seed", "data_seed", "output_dir", "max_steps", "num_train_epochs", "max_rollouts", "push_to_hub")
+
+
+def parse_methods(methods: str | Sequence[str] | Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
+    """From texts such as `zvp:zvp_alpha=0.2,tied_groups=fill`, or from labels with their `method` and settings."""
+    if isinstance(methods, Mapping):
+        labelled = [(label, dict(settings)) for label, settings in methods.items()]
+    else:
+        labelled = [(text, _parse(text)) for text in ([methods] if isinstance(methods, str) else methods)]
+    parsed = {}
+    for label, settings in labelled:
+        name = settings.pop("method", label if label in METHODS else "grpo" if "advantage_rule" in settings else None)
+        require_choice("method", name, METHODS)
+        if label in parsed:
+            raise InputError(f"The method {label} is named twice.")
+        for key in filter(settings.__contains__, _SET_BY_COMPARE):
+            raise InputError(f"The method {label} sets {key}, which must be the same for all methods.")
+        parsed[label] = METHODS[name]._asdict() | settings
+    if not parsed:
+        raise InputError("Name at least one method.")
+    return parsed
+
+
+def _parse(text: str) -> dict[str, Any]:
+    name, _, changes = text.partition(":")
+    if name.endswith(".py"):
+        return {"advantage_rule": text}
+    settings: dict[str, Any] = {"method": name}
+    for change in filter(None, re.split(r",(?=\s*\w+=)", changes)):
+        key, equals, value = change.strip().partition("=")
+        try:
+            settings[key] = scalar(yaml.safe_load(value))
+        except yaml.YAMLError:
+            equals = ""
+        if not equals:
+            raise InputError(f"Can't read the method {text!r}. Write NAME:setting=value,setting=value.")
+    return settings
+
+
+def folder_name(label: str, seed: int) -> str:
+    """Safe on any file system, and different for labels that differ only in case or punctuation."""
+    slug = re.sub(r"[^a-z0-9_]+", "-", label.lower()).strip("-")[:60]
+    return f"{slug}-seed{seed}" if slug == label else f"{slug}-{zlib.crc32(label.encode()):08x}-seed{seed}"

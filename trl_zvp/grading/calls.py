@@ -1,0 +1,71 @@
+"""Call a user's reward function so that each of its faults names it."""
+
+import functools
+import inspect
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from trl_zvp.errors import InputError
+
+_NOTE = "This error arose in the reward function "
+_FROM_TRL = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric", "environments")
+
+
+def missing_columns(function: Callable[..., Any], columns: Collection[str]) -> list[str]:
+    """The arguments that `function` needs, and that neither TRL nor the data gives."""
+    parameters = inspect.signature(function).parameters.values()
+    needed = [p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+    return [name for name in needed if name not in (*_FROM_TRL, *columns)]
+
+
+def require_columns(function: Callable[..., Any], name: str, columns: Collection[str]) -> None:
+    if missing := missing_columns(function, columns):
+        hint = " load_problems makes it from your answers." * (missing[0] == "solution")
+        raise InputError(
+            f"The reward function {name} needs a column {missing[0]!r}, and the data has "
+            f"{[column for column in columns if column not in _FROM_TRL]}.{hint}"
+        )
+
+
+def arose_in_reward(error: BaseException) -> bool:
+    """Whether the traceback shows the user's own code, and so is worth printing."""
+    return not isinstance(error, InputError) and any(_NOTE in note for note in getattr(error, "__notes__", ()))
+
+
+def checked(function: Callable[..., Any], name: str, is_async: bool) -> Callable[..., Any]:
+    """`function`, with its arguments and its result checked."""
+
+    @contextmanager
+    def watched(arguments: dict[str, Any]) -> Iterator[Callable[[Any], list[Any]]]:
+        require_columns(function, name, arguments)
+        try:
+            yield functools.partial(_numbers, name, len(arguments["completions"]))
+        except Exception as error:
+            error.add_note(f"{_NOTE}{name}.")
+            raise
+
+    def call(**arguments: Any) -> list[Any]:
+        with watched(arguments) as check:
+            return check(function(**arguments))
+
+    async def call_async(**arguments: Any) -> list[Any]:
+        with watched(arguments) as check:
+            return check(await function(**arguments))
+
+    return call_async if is_async else call
+
+
+def _numbers(name: str, count: int, result: Any) -> list[Any]:
+    is_sequence = hasattr(result, "__iter__") and not isinstance(result, str | dict)
+    values = list(result) if is_sequence else [result]
+    odd = [
+        value for value in values if value is not None and (isinstance(value, str) or not hasattr(value, "__float__"))
+    ]
+    if odd or not is_sequence or len(values) != count:
+        found = f"{(odd or values)[0]!r:.60}" if odd or not is_sequence else f"{len(values)} values"
+        raise InputError(
+            f"The reward function {name} returned {found}. It must return a list with a number or None for each of "
+            f"the {count} completions."
+        )
+    return values

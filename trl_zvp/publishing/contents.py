@@ -1,0 +1,66 @@
+"""Which files are published, and in what form."""
+
+import copy
+import io
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import ModelCard
+
+from trl_zvp.publishing.card import hub_id
+from trl_zvp.store.files import SETUP, TEMPLATE, read_json
+
+Files = dict[str, Path | bytes]
+
+# What loading the model needs. Samples, completions, logs and whatever else lies in the folder stay at home.
+_PUBLISHED = (
+    *("model*.safetensors", "adapter_model.safetensors", "pytorch_model*.bin", "adapter_model.bin", "*.index.json"),
+    *(f"{kind}config.json" for kind in ("", "adapter_", "generation_", "tokenizer_", "processor_", "*preprocessor_")),
+    *("tokenizer.json", "tokenizer.model", "spiece.model", "tekken.json", "*.tiktoken", "vocab.json", "vocab.txt"),
+    *("merges.txt", "added_tokens.json", "special_tokens_map.json", "chat_template.j*", "additional_chat_templates/*"),
+    *("modeling_*.py", "configuration_*.py", "tokenization_*.py", "processing_*.py", "LICENSE*", "NOTICE*"),
+    *(TEMPLATE.name, SETUP.name),
+)
+
+
+def model_files(folder: Path, card: ModelCard) -> Files:
+    """The files of the model saved in `folder`, by their names in the repository."""
+    paths = sorted({path for pattern in _PUBLISHED for path in folder.glob(pattern)})
+    return {path.relative_to(folder).as_posix(): _without_paths(path) for path in paths} | {
+        "README.md": str(card).encode()
+    }
+
+
+def checkpoint_files(folder: Path) -> Files:
+    """All that resuming needs, for a `hub_strategy` that asks for it."""
+    paths = (path for path in sorted(folder.rglob("*")) if path.is_file() and not path.name.startswith("_"))
+    kept = (path for path in paths if path.name not in ("README.md", "training_args.bin"))
+    return {path.relative_to(folder).as_posix(): _without_paths(path) for path in kept}
+
+
+def pickled_arguments(args: Any) -> bytes:
+    """`training_args.bin`, with each absolute path cut to its last part."""
+
+    def cut(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: cut(item) for key, item in value.items()}
+        return Path(value).name if isinstance(value, str | os.PathLike) and os.path.isabs(value) else value
+
+    public = copy.copy(args)
+    public.__dict__ = cut(vars(args))
+    torch.save(public, buffer := io.BytesIO())
+    return buffer.getvalue()
+
+
+def _without_paths(path: Path) -> Path | bytes:
+    if not path.name.endswith(("config.json", "trainer_state.json")):
+        return path
+    content = read_json(path)
+    places = {
+        k: v for k, v in content.items() if isinstance(v, str) and k.endswith(("_path", "_file", "_dir", "_checkpoint"))
+    }
+    public = {key: hub_id(value) for key, value in places.items()}
+    return path if public == places else json.dumps(content | public, indent=2).encode()
