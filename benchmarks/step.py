@@ -43,23 +43,25 @@ class _Stopwatch(TrainerCallback):
 
 
 def measure(work: Work, method: str, settings: dict[str, Any]) -> dict[str, float]:
-    """Seconds for the `step`, its `rollout` and its `update`, and the process's peak `memory`."""
+    """Seconds for the `step`, its `rollout` and its `update`, and the process's MiB when `idle` and at its peak."""
     with tempfile.TemporaryDirectory() as scratch:
         trainer = make_trainer(work, *TRAINERS[method], scratch, **{"activation_checkpointing": False} | settings)
         trainer.add_callback(watch := _Stopwatch(trainer, work.device))
+        idle = peak_mib(work.device)
         trainer.train()
     update = watch.seconds["step"] - watch.seconds["rollout"]
-    return {**watch.seconds, "update": update, "memory": peak_mib(work.device)}
+    return {**watch.seconds, "update": update, "idle": idle, "memory": peak_mib(work.device)}
 
 
 def search(work: Work) -> None:
     """The LoRA update under the settings that decide its speed."""
-    print_row("trainer", "micro-batch", "checkpointing", "update, s", "peak memory, MiB", header=True)
-    for size, checkpointing in [(2, False), (4, False), (GROUP, False), (2 * GROUP, False), (GROUP, True)]:
+    print_row("trainer", "micro-batch", "checkpointing", "update, s", "MiB before training", "peak MiB", header=True)
+    for size, checkpointing in [(1, False), (2, False), (4, False), (GROUP, False), (GROUP, True)]:
         settings = {"per_device_train_batch_size": size, "activation_checkpointing": checkpointing}
         for method in TRAINERS:
             cost = in_fresh_process(measure, work, method, settings)
-            print_row(method, size, "on" if checkpointing else "off", f"{cost['update']:.1f}", f"{cost['memory']:,.0f}")
+            memory = (f"{cost[name]:,.0f}" for name in ("idle", "memory"))
+            print_row(method, size, "on" if checkpointing else "off", f"{cost['update']:.1f}", *memory)
 
 
 def compare(work: Work, repeats: int, rival: dict[str, Any]) -> None:

@@ -48,11 +48,11 @@ def import_function(path: str, role: str) -> Callable[..., Any]:
 def import_path(function: Any) -> str | None:
     """Where another process finds `function`. `None` for a closure, or one in the running script."""
     module = sys.modules.get(getattr(function, "__module__", ""))
-    if not inspect.isfunction(function) or not module or module.__name__ == "__main__":
+    if module is None or module.__name__ == "__main__":
         return None
-    if getattr(module, function.__name__, None) is not function:
-        return None
-    return f"{module.__name__ if module.__package__ else module.__file__}:{function.__name__}"
+    place = module.__name__ if module.__package__ else getattr(module, "__file__", None)
+    is_there = inspect.isfunction(function) and getattr(module, function.__name__, None) is function
+    return f"{place}:{function.__name__}" if place and is_there else None
 
 
 def code_digest(function: Any) -> str:

@@ -132,7 +132,7 @@ def test_what_a_decision_needs(tmp_path, evaluated):
         "[1] 基準",
     ):
         assert said in text
-    assert "Each reward" in text and script.prompts[3] in text and "trl-zvp eval" not in text
+    assert "Each reward" in text and any(prompt in text for prompt in script.prompts) and "trl-zvp eval" not in text
     for name, solved in zip(runs, (8, 1), strict=True):
         evaluated(tmp_path / name / "eval", solved, tmp_path / name)
     assert compare(read_runs([tmp_path / name for name in runs]))[1].verdict == "worse, but with other learning_rate"

@@ -59,7 +59,7 @@ def draw(groups: Mapping[str, list[Logs]], panels: list[Panel]) -> bytes | None:
         for place, panel in enumerate(panels, 1):
             axes = figure.add_subplot(rows, columns, place)
             for index, (colour, label, name) in enumerate(legend(list(groups))):
-                style = {"color": colour, "linestyle": _DASHES[index % len(_DASHES)], "markersize": 3}
+                style: dict[str, Any] = {"color": colour, "linestyle": _DASHES[index % len(_DASHES)], "markersize": 3}
                 series = [_series(logs, panel) for logs in groups[name]]
                 for metric in dict.fromkeys(metric for each in series for metric in each):
                     x, y = _aligned([each[metric] for each in series if metric in each])

@@ -51,13 +51,13 @@ class Assembly:
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = task, args, model = recipe
         self.rewards = Rewards.load(**reward_options(recipe))
-        self._reading = {
+        self._reading: dict[str, Any] = {
             "seed": args.data_seed or 0,
             "math_answers": self.rewards.is_math,
             "template": task.prompt_template,
         }
         names = ("problem_column", "answer_column", "max_problems", "deduplicate")
-        own = {name: getattr(task, name) for name in names} | {"config_name": task.dataset_config}
+        own: dict[str, Any] = {name: getattr(task, name) for name in names} | {"config_name": task.dataset_config}
         train = read_problems(str(task.dataset_name), split=task.dataset_train_split, **own | self._reading)
         source = held_out_options(recipe)["benchmarks"]
         if source is None and args.eval_strategy != "no":

@@ -6,6 +6,7 @@ import logging
 from enum import Enum
 from pathlib import Path
 from pkgutil import resolve_name
+from typing import Any
 
 import torch
 from accelerate import PartialState
@@ -68,7 +69,7 @@ def _unpickle(path: Path) -> MonitoredGRPOConfig:
     """Builds nothing but the libraries' settings, so that a folder can't run code."""
     names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
     found = [resolve_name(name) for name in names if name.startswith(("trl_zvp.", "transformers.", "accelerate."))]
-    kinds = [
+    kinds: list[Any] = [
         k for k in found if isinstance(k, type) and (dataclasses.is_dataclass(k) or issubclass(k, Enum | PartialState))
     ]
     with torch.serialization.safe_globals(kinds):

@@ -86,7 +86,7 @@ def evaluate_model(
     require_number("top_p", top_p, 1e-6, 1)
     require_model(model, model_revision)
 
-    reading = {
+    reading: dict[str, Any] = {
         "split": split,
         "problem_column": problem_column,
         "answer_column": answer_column,

@@ -75,8 +75,8 @@ def stored_scores(run: Path) -> Scores:
 
 def set_scores(card: ModelCard, scores: Scores) -> None:
     """Give the card these scores and no others, as `model-index` and as a table."""
-    card.data.model_name = card.data.model_name or "model"
-    card.data.eval_results = [
+    card.data["model_name"] = card.data.get("model_name") or "model"
+    card.data["eval_results"] = [
         EvalResult("text-generation", _dataset_type(dataset), dataset, metric, value)
         for (dataset, metric), value in scores.items()
     ] or None
@@ -101,16 +101,16 @@ def hub_id(name: str) -> str | None:
 
 def address(card: ModelCard, repo_id: str | None, name: str) -> None:
     """Make the heading, the quick start and the base model true for where the card is going."""
-    base = card.data.base_model
+    base = card.data.get("base_model")
     if isinstance(base, str):
-        card.data.base_model = hub_id(base)
-        card.data.tags = [tag for tag in card.data.tags or [] if card.data.base_model == base or base not in tag]
-    card.data.model_name = name
+        card.data["base_model"] = public = hub_id(base)
+        card.data["tags"] = [tag for tag in card.data.get("tags") or [] if public == base or base not in tag]
+    card.data["model_name"] = name
     replacements = {
         r"^# Model Card for (?s:.*?)(?=\n\n)": f"# Model Card for {_as_text(name)}",
         r'(?<=pipeline\("text-generation", model=)".*?"': f'"{repo_id or "path/to/this/folder"}"',
     }
-    if not card.data.base_model:
+    if not card.data.get("base_model"):
         replacements[r"(?<=fine-tuned version of )\[.*?\]\(https://huggingface.co/.*?\)"] = "a local model"
     for pattern, text in replacements.items():
         card.text = re.sub(pattern, text.replace("\\", "\\\\"), card.text, count=1, flags=re.MULTILINE)

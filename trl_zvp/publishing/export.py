@@ -68,7 +68,7 @@ def _copy_records(adapter: str, folder: Path) -> None:
             shutil.copyfile(path, folder / name)
     readme = model_file(adapter, "README.md")
     model_card = ModelCard.load(readme) if readme else ModelCard("---\ntags: []\n---\n# Model Card for model\n\n")
-    model_card.data.library_name = "transformers"
+    model_card.data["library_name"] = "transformers"
     card.set_scores(model_card, {})  # they were measured on other files
     card.address(model_card, None, folder.resolve().name)
     model_card.save(folder / "README.md")

@@ -39,7 +39,7 @@ def write_report(runs: Sequence[str | os.PathLike[str]], output_dir: str | os.Pa
         "rewards": [Panel(name, re.escape(f"rewards/{name}/mean")) for name in rewards] if len(rewards) > 1 else []
     }
     figures = {name: _with_start(panels, comparison) for name, panels in FIGURES.items()} | figures
-    curves = {group.label: [_logs(run, comparison) for run in group.runs] for group in groups}
+    curves = {group.label: [_curve(run, comparison) for run in group.runs] for group in groups}
     images = {}
     for name, panels in figures.items():
         if image := draw(curves, panels):
@@ -75,7 +75,7 @@ def _with_start(panels: list[Panel], comparison: dict[str, Any] | None) -> list[
     return [p._replace(**own, start=comparison["start"]) if p.metric == HELD_OUT.metric else p for p in panels]  # type: ignore[arg-type]
 
 
-def _logs(run: Run, comparison: dict[str, Any] | None) -> list[dict[str, Any]]:
+def _curve(run: Run, comparison: dict[str, Any] | None) -> list[dict[str, Any]]:
     """With the score that `compare` took at the end."""
     if not comparison or run.score.get(comparison["metric"]) is None:
         return run.logs

@@ -183,7 +183,7 @@ def run(task: Task, label: str, settings: dict[str, Any], seed: int, budget: Bud
     budget.apply(trainer.args)
     checkpoint = last_whole_checkpoint(folder, weights_only=trainer.args.save_only_model)
     trainer.add_callback(clock := Clock(checkpoint, budget.size if budget.kind == "seconds" else None))
-    trainer.train(checkpoint and str(checkpoint))
+    trainer.train(str(checkpoint) if checkpoint else None)
     trainer.save_model()
     costs = {
         "updates": trainer.state.global_step,

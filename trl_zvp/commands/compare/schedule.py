@@ -112,7 +112,7 @@ def compare(
         _work_through(todo, [devices[slot % len(devices)] for slot in range(workers)], folder, plan)
         comparison = _summarise(folder, plan)
         print_comparison(comparison)
-        print(f"\nWrote {write_report(folder, folder)}")
+        print(f"\nWrote {write_report([folder], folder)}")
     return comparison
 
 
