@@ -8,7 +8,9 @@ OLDEST = trl==1.16.0 transformers==5.23.0 peft==0.22.0 accelerate==1.12.0 datase
 QUICK = tests/method tests/sampling tests/test_config.py tests/trainers/test_private_names.py \
 	tests/trainers/test_zvp_reference.py tests/trainers/test_combinations.py
 
-PIP = $(VENV)/bin/python -m pip install --quiet --disable-pip-version-check
+# Compiling every installed file takes minutes. Python compiles and keeps the few that are imported.
+unexport PYTHONDONTWRITEBYTECODE
+PIP = $(VENV)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile
 
 .PHONY: demo test test-quick test-hooks-oldest lint test-oldest
 

@@ -12,9 +12,9 @@ from matplotlib.ticker import PercentFormatter
 
 from benchmarks.study import tables
 from benchmarks.study.findings import Results
-from benchmarks.study.plan import COLLAPSE_METHODS, COLLAPSE_TOKENS, MAIN, METHODS, REGIMES
+from benchmarks.study.plan import COLLAPSE_METHODS, COLLAPSE_TOKENS, GUARDED, MAIN, METHODS, REGIMES
 
-_COLOURS = {name: f"C{index}" for index, name in enumerate(MAIN)}
+_COLOURS = {name: f"C{index}" for index, name in enumerate(MAIN | GUARDED)}
 
 
 @contextmanager
@@ -60,7 +60,7 @@ def collapse(folder: Path, path: Path) -> None:
     with _panels(path, 2, 5.6) as panels:
         for column, prompts in zip(panels.T, COLLAPSE_TOKENS, strict=True):
             for axes, metric, label in zip(column, ("mean_length", "reward"), ("tokens", "reward"), strict=True):
-                for method in COLLAPSE_METHODS:
+                for method in COLLAPSE_METHODS[prompts]:
                     for x, y in _lines(rows, {"prompts": prompts, "method": method}, "step", metric):
                         axes.plot(x, y, color=_COLOURS[method], alpha=0.7, label=method)
                 axes.set(xlabel="update", ylabel=label)

@@ -50,7 +50,7 @@ def _collapse(folder: Path) -> Table:
     yield ["prompts", "method", "last rewards, by seed", "last length", "collapsed", "collapsed after", "warned after"]
     rows = sorted(tables.read(folder, "collapse"), key=lambda row: int(row["seed"]))
     for prompts in COLLAPSE_TOKENS:
-        for method in COLLAPSE_METHODS:
+        for method in COLLAPSE_METHODS[prompts]:
             runs = [row for row in rows if tables.matches(row, {"prompts": prompts, "method": method})]
             yield [
                 f"`{prompts}`",

@@ -34,7 +34,8 @@ VARIANTS = {
     "zvp-noisy": Method("zvp", flipped=0.05),
 }
 METHODS = MAIN | VARIANTS
-COLLAPSE_METHODS = ("grpo", "zvp", "zvp-running")
+GUARDED = {"zvp-guard": Method("zvp", {"zvp_collapse_guard": True})}
+COLLAPSE_METHODS = {"plain": ("grpo", "zvp", "zvp-running", *GUARDED), "chat": ("grpo", "zvp", "zvp-running")}
 COLLAPSE_TOKENS = {"plain": 12, "chat": 32}
 COLLAPSE_PROMPTS = {"plain": 4, "chat": 2}
 COLLAPSED_LENGTH = 2

@@ -14,7 +14,16 @@ from transformers.utils.logging import disable_progress_bar
 
 import trl_zvp
 from benchmarks.study import sums
-from benchmarks.study.plan import COLLAPSE_PROMPTS, COLLAPSE_TOKENS, COLLAPSED_LENGTH, GROUP, METHODS, REGIMES, Plan
+from benchmarks.study.plan import (
+    COLLAPSE_PROMPTS,
+    COLLAPSE_TOKENS,
+    COLLAPSED_LENGTH,
+    GROUP,
+    GUARDED,
+    METHODS,
+    REGIMES,
+    Plan,
+)
 from benchmarks.study.tables import Rows
 
 TRAINERS = {
@@ -45,7 +54,7 @@ def prepare_starts(plan: Plan, models: Path) -> None:
 
 @contextmanager
 def _trainer(name: str, model: str, reward: Any, data: Any, **settings: Any) -> Iterator[Any]:
-    method = METHODS[name]
+    method = (METHODS | GUARDED)[name]
     trainer_class, config_class = TRAINERS[method.trainer]
     disable_progress_bar()
     with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings():

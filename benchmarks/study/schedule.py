@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from benchmarks.study import runs, tables
-from benchmarks.study.plan import COLLAPSE_METHODS, COLLAPSE_TOKENS, MAIN, METHODS, REGIMES, Plan
+from benchmarks.study.plan import COLLAPSE_METHODS, MAIN, METHODS, REGIMES, Plan
 
 
 def best_learning_rate(folder: Path, regime: str, method: str) -> float:
@@ -52,7 +52,7 @@ def run_study(plan: Plan, folder: Path, models: Path, parts: Iterable[str], work
                 key["learning_rate"] = best_learning_rate(folder, key["regime"], key["method"])
             complete("results", runs.result, keys)
         if "collapse" in parts:
-            keys = _grid(prompts=COLLAPSE_TOKENS, seed=plan.collapse_seeds, method=COLLAPSE_METHODS)
-            complete("collapse", runs.collapse, keys)
+            for prompts, methods in COLLAPSE_METHODS.items():
+                complete("collapse", runs.collapse, _grid(prompts=[prompts], seed=plan.collapse_seeds, method=methods))
     finally:
         pool.shutdown(cancel_futures=True)

@@ -33,7 +33,7 @@ def test_a_tiny_study_runs_resumes_and_writes_its_page(tmp_path, model_dir, monk
     )
     run_study(plan, tmp_path, tmp_path / "models", ["sums", "collapse"], workers=1)
     results = {(row["regime"], row["method"]): row for row in tables.read(tmp_path, "results")}
-    assert len(results) == len(METHODS) + len(MAIN) and len(tables.read(tmp_path, "collapse")) == 6
+    assert len(results) == len(METHODS) + len(MAIN) and len(tables.read(tmp_path, "collapse")) == 7
     assert (results["hard", "zvp"]["rollouts"], results["hard", "zvp"]["steps"]) == ("8", "1")
     assert results["hard", "ds-g"]["status"] == "sampling limit"  # a failed run stays in
 
@@ -74,7 +74,7 @@ def test_the_committed_results_follow_the_protocol():
         for method in methods:
             rate = best_learning_rate(COMMITTED, regime, method)
             assert results.by_seed(regime, method, "learning_rate") == {str(seed): rate for seed in Plan.seeds}
-    assert len(tables.read(COMMITTED, "collapse")) == 6 * len(Plan.collapse_seeds)
+    assert len(tables.read(COMMITTED, "collapse")) == 7 * len(Plan.collapse_seeds)
 
 
 def test_the_page_follows_from_the_committed_results():

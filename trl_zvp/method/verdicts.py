@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from statistics import fmean, stdev
 from typing import Any
 
-from scipy import stats
+from scipy.special import ndtri, stdtrit
 
 UNDECIDED = "can't tell yet"
 POINT = 0.01
@@ -33,11 +33,11 @@ def paired_difference(
     deviation, level = max(stdev(differences), resolution), (1 + 0.95 ** (1 / comparisons)) / 2
 
     def half_width(seeds: int) -> float:
-        return float(stats.t.ppf(level, seeds - 1)) * deviation / math.sqrt(seeds)
+        return float(stdtrit(seeds - 1, level)) * deviation / math.sqrt(seeds)
 
     low, high = mean - half_width(count), mean + half_width(count)
     if low > 0 or high < 0:
         return result | {"low": low, "high": high, "verdict": "better" if low > 0 else "worse"}
-    fewest = max(2, int((stats.norm.ppf(level) * deviation / POINT) ** 2))
+    fewest = max(2, int((ndtri(level) * deviation / POINT) ** 2))
     needed = next(seeds for seeds in itertools.count(fewest) if half_width(seeds) <= POINT)
     return result | {"low": low, "high": high, "seeds_needed": needed}
