@@ -72,7 +72,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     summary = "score a model on held-out problems; run it again to resume"
     add = command("eval", "commands.evaluate:evaluate", summary, None, "evaluation.evaluate:evaluate_model")
-    add("--config", metavar="FILE.yaml", help="a recipe, whose model and task the other flags override")
+    add("--config", metavar="FILE.yaml", help="a recipe, which these flags and those of train override")
     add("--model_name_or_path", help="a model, an adapter or a checkpoint")
     add("--benchmarks", "--eval_dataset_name", nargs="+", metavar="NAME_OR_FILE")
     add("--output_dir", help="(eval/ in the model's folder)")
@@ -144,7 +144,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parsed, flags = parser.parse_known_args(argv)
     options = vars(parsed)
     command, calls, shows, _ = (options.pop(name) for name in ("command", "calls", "shows", "defaults_from"))
-    if command == "compare":
+    has_recipe = "config" in options or any(flag.partition("=")[0] == "--dataset_name" for flag in flags)
+    if command == "compare" or (command == "eval" and has_recipe):
         options["flags"] = flags
     elif flags and command not in _RECIPE_COMMANDS:
         parser.error(f"unrecognized arguments: {' '.join(flags)}")

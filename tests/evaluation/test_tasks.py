@@ -80,6 +80,19 @@ def test_one_task_everywhere(countdown, tmp_path, monkeypatch, capsys):
     assert results["settings"]["rewards"] == ["countdown_correct"]
 
 
+def test_eval_takes_the_flags_of_train(countdown, capsys):
+    data = ["--dataset_name", "runs/countdown_train.jsonl", "--learning_rate", "1e-5"]
+    held_out = ["--eval_dataset_name", "runs/countdown_test.jsonl", "--max_eval_problems", "2"]
+    trained = ["eval", "--model_name_or_path", "runs/countdown", *data]
+    assert main(["eval", "--config", "small.yaml", *data, *held_out]) == main([*trained, *held_out]) == 0
+    for folder in ("eval-start", "eval"):
+        results = json.loads(Path("runs/countdown", folder, "results.json").read_text())
+        assert (list(results["benchmarks"]), results["mean"]["acc@8"]) == (["countdown_test"], 0.5)
+    assert main(trained) == main([*trained, *held_out, "--lerning_rate", "1"]) == 2
+    errors = capsys.readouterr().err
+    assert "is the training data" in errors and "Did you mean 'learning_rate'" in errors
+
+
 @pytest.mark.parametrize("how", ["forged", "downloaded", "published"])
 def test_no_code_is_imported_on_the_word_of_another_machines_files(countdown, how):
     Path("evil.py").write_text("open('ran', 'w')\n")

@@ -1,5 +1,6 @@
-"""`trl-zvp eval --config`: evaluate on the task of a recipe."""
+"""`trl-zvp eval`, which also takes the task as `train` does."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from trl import get_quantization_config
@@ -11,26 +12,40 @@ from trl_zvp.evaluation.results import print_results
 from trl_zvp.evaluation.rewards import Rewards
 from trl_zvp.recipe import parse_recipe
 
+# The options that decide what the rest of a recipe means.
+_RECIPE_KEYS = {
+    "model_name_or_path": "model_name_or_path",
+    "reward_funcs": "reward_funcs",
+    "split": "dataset_test_split",
+}
 
-def evaluate(config: str | None = None, **options: Any) -> None:
-    """`options` are those of `evaluate_model`, and override the recipe's."""
-    if config:
-        options = _from_recipe(config, options) | options
+
+def evaluate(config: str | None = None, flags: Sequence[str] = (), **options: Any) -> None:
+    """`options` are those of `evaluate_model`. They override the recipe, which is `config` with `train`'s `flags`."""
+    if config or flags:
+        options = _from_recipe(config, flags, options) | options
     if "model_name_or_path" not in options:
         raise InputError("Give --model_name_or_path, or a recipe with --config.")
     print_results(evaluate_model(**options))
 
 
-def _from_recipe(config: str, given: dict[str, Any]) -> dict[str, Any]:
-    model_flag = ["--model_name_or_path", given["model_name_or_path"]] if "model_name_or_path" in given else []
-    recipe = task, args, model = parse_recipe(["--config", config, *model_flag], "trl-zvp eval", training=False)
-    options = held_out_options(recipe) | ({} if "reward_funcs" in given else reward_options(recipe))
+def _from_recipe(config: str | None, flags: Sequence[str], given: dict[str, Any]) -> dict[str, Any]:
+    overrides = {key: given[name] for name, key in _RECIPE_KEYS.items() if name in given}
+    flags = [*(["--config", config] if config else []), *flags]
+    recipe = task, args, model = parse_recipe(flags, "trl-zvp eval", overrides, training=False)
+    options = held_out_options(recipe)
     if "benchmarks" in given:
         options |= {"split": None, "config_name": None, "max_problems": None}
     elif options["benchmarks"] is None:
-        if not Rewards.load(**reward_options(recipe)).is_math:
-            raise InputError(f"{config} has no held-out data. Set eval_dataset_name, or give --benchmarks.")
+        if not config or not Rewards.load(task.reward_funcs, task.reward_model_name_or_path).is_math:
+            raise InputError(
+                f"{task.dataset_name} is the training data, and there is no held-out data. Set eval_dataset_name or "
+                "dataset_test_split, or give --benchmarks."
+            )
         del options["benchmarks"]
+    if not config:  # what no flag names is the run's own
+        return options | {"chat_template": task.chat_template, "chat_template_kwargs": args.chat_template_kwargs}
+    options |= {} if "reward_funcs" in given else reward_options(recipe)
     options |= {
         name: getattr(task, name)
         for name in ("prompt_template", "system_prompt", "keep_chat_template", "chat_template")
@@ -38,7 +53,7 @@ def _from_recipe(config: str, given: dict[str, Any]) -> dict[str, Any]:
     options |= {
         name: getattr(args, name) for name in ("chat_template_kwargs", "max_completion_length", "trust_remote_code")
     }
-    if not model_flag:
+    if "model_name_or_path" not in given:
         options |= {"model_name_or_path": model.model_name_or_path, "model_revision": model.model_revision}
         # Beside the run's own evaluation, and not in the starting model's folder.
         options["output_dir"] = f"{args.output_dir or 'runs'}/eval-start"
