@@ -29,7 +29,7 @@ def measure(work: Work, name: str) -> tuple[float, float, list[list[int]]]:
     if "compiled" in name:  # TRL turns compilation off, and transformers leaves it off on a CPU
         trainer.generation_config.disable_compile, trainer.generation_config.compile_config = False, CompileConfig()
         trainer.generation_config.compile_config._compile_all_devices = True
-    prompts = [prompt for prompt in trainer.train_dataset["prompt"][: work.prompts] for _ in range(GROUP)]
+    prompts = [prompt for prompt in trainer.train_dataset["prompt"][work.prompts :] for _ in range(GROUP)]
     for trainer.state.global_step in (0, 1):
         start = clock(work.device)
         samples = trainer._generate(prompts)[1]

@@ -110,7 +110,9 @@ def _load(work: Work) -> tuple[Any, Any, Dataset]:
     if work.shape is None:
         data = load_problems(work.data or "openai/gsm8k", config_name=None if work.data else "main")
         model = AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32).to(work.device)
-        return model, AutoTokenizer.from_pretrained(SMOLLM2, padding_side="left"), data.select(range(size))
+        brief = [[{"role": "system", "content": ""}, {"role": "user", "content": "?"}]] * work.prompts  # for step 0
+        prompts = Dataset.from_dict({"prompt": brief + data["prompt"][work.prompts : size]})
+        return model, AutoTokenizer.from_pretrained(SMOLLM2, padding_side="left"), prompts
     tokenizer = character_tokenizer()
     with torch.device(work.device):
         dtype = torch.bfloat16 if work.lora else torch.float32
