@@ -99,11 +99,11 @@ if __name__ == "__main__":
     parser.add_argument("--data", help="a file of GSM8K for the CPU's work (default: from the Hub)")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--repeats", type=int, default=3, help="pairs of runs for the LoRA update on short responses")
-    parser.add_argument("--rival_micro_batch", type=int, help="the fastest in the part `rival` (CPU: 2; GPU: 8)")
+    parser.add_argument("--rival_micro_batch", type=int, help="the fastest in the part `rival` (CPU: 1; GPU: 8)")
     options = parser.parse_args()
     os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
     short = Work("cpu", 50, data=options.data) if options.device == "cpu" else Work("cuda", 256, QWEN3_1_7B)
-    best = {"per_device_train_batch_size": options.rival_micro_batch or (2 if options.device == "cpu" else GROUP)}
+    best = {"per_device_train_batch_size": options.rival_micro_batch or (1 if options.device == "cpu" else GROUP)}
     actions = {
         "rival": lambda: search(short),
         "short": lambda: compare(short, options.repeats, best),

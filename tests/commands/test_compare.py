@@ -121,6 +121,12 @@ def test_a_failed_run_is_shown_the_others_go_on_and_it_resumes(recipe, started, 
     assert (flaky["scores"], flaky["failed"], len(started)) == (grpo["scores"], {}, 6)
 
 
+def test_an_alarm_reaches_the_terminal(recipe, started, capsys):
+    Path("partial.py").write_text("def reward(completions, **_):\n    return [0.1] * len(completions)\n")
+    assert main([*recipe, "--methods", "zvp", "--seeds", "1", "--reward_funcs", "partial.py:reward"]) == 0
+    assert "Warning: zvp raised undecided on seed 0" in capsys.readouterr().out
+
+
 def test_runs_go_side_by_side_on_several_gpus(recipe, started, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
     monkeypatch.setattr(schedule, "torch", SimpleNamespace(cuda=SimpleNamespace(device_count=lambda: 2)))

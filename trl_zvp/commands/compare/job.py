@@ -190,7 +190,8 @@ def run(task: Task, label: str, settings: dict[str, Any], seed: int, budget: Bud
         "rollouts": trainer.rollouts,
         "generated_tokens": trainer.generated_tokens,
     }
-    return {"label": label, "seed": seed, "seconds": clock.seconds, **costs, **_score(trainer, held_out, seed)}
+    score = _score(trainer, held_out, seed)
+    return {"label": label, "seed": seed, "seconds": clock.seconds, **costs, **score, "alarms": [*trainer.alarms.fired]}
 
 
 def _score(trainer: ComposedTrainer, held_out: dict[str, Any], seed: int) -> Record:

@@ -97,18 +97,12 @@ def compare(
         plan |= {"methods": list(dict.fromkeys([*chosen, *stored["methods"]])), "seeds": max(seeds, stored["seeds"])}
         PLAN.write(folder, plan)
 
-        todo = []
-        for seed in range(seeds):
-            for label, settings in chosen.items():
-                run = folder / folder_name(label, seed)
-                if not SCORE.exists(run) or "failed" in SCORE.read(run):
-                    todo.append(
-                        (
-                            label,
-                            seed,
-                            functools.partial(job.run, work, label, settings, seed, job.Budget(*plan["budget"]), run),
-                        )
-                    )
+        todo = [
+            (label, seed, functools.partial(job.run, work, label, settings, seed, job.Budget(*plan["budget"]), run))
+            for seed in range(seeds)
+            for label, settings in chosen.items()
+            if not SCORE.exists(run := folder / folder_name(label, seed)) or "failed" in SCORE.read(run)
+        ]
         _work_through(todo, [devices[slot % len(devices)] for slot in range(workers)], folder, plan)
         comparison = _summarise(folder, plan)
         print_comparison(comparison)
@@ -140,20 +134,25 @@ def _work_through(todo: list[Any], free: list[str | None], folder: Path, plan: R
                 time.sleep(0.2)
                 for child in [child for child in running if child.process.poll() is not None]:
                     (label, seed), outcome = running.pop(child), child.outcome()
-                    failure = {
-                        "label": label,
-                        "seed": seed,
-                        "failed": f"{outcome.get('error')} (see {child.log.parent.name}/log.txt)",
-                    }
-                    SCORE.write(child.log.parent, outcome.get("result", failure))
-                    if "error" in outcome:
-                        progress.write(f"{label} failed on seed {seed}: {failure['failed']}")
+                    _record(label, seed, outcome, child.log)
                     free.append(child.gpu)
                     _summarise(folder, plan)
                     progress.update()
         finally:
             for child in running:
                 child.stop()
+
+
+def _record(label: str, seed: int, outcome: Record, log: Path) -> None:
+    """A run's own output goes to its log, so say here what the user mustn't miss."""
+    if "error" in outcome:
+        score = {"label": label, "seed": seed, "failed": f"{outcome['error']} (see {log.parent.name}/{log.name})"}
+        tqdm.write(f"{label} failed on seed {seed}: {score['failed']}")
+    else:
+        score = outcome["result"]
+        if score["alarms"]:
+            tqdm.write(f"Warning: {label} raised {', '.join(score['alarms'])} on seed {seed}. {log} says what to do.")
+    SCORE.write(log.parent, score)
 
 
 def _summarise(folder: Path, plan: Record) -> Record:
