@@ -24,6 +24,8 @@ VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
 def measure(work: Work, name: str) -> tuple[float, float, list[list[int]]]:
     """Seconds for a rollout batch, the peak memory, and the samples."""
     method, settings = VARIANTS[name]
+    if name == "continuous batching" and work.device == "cpu":  # its cache would take half of the machine's memory
+        settings = settings | {"transformers_continuous_batching_config": {"num_blocks": 64, "max_batch_tokens": 256}}
     with tempfile.TemporaryDirectory() as scratch:
         trainer = make_trainer(work, *TRAINERS[method], scratch, **settings)
     if "compiled" in name:  # TRL turns compilation off, and transformers leaves it off on a CPU

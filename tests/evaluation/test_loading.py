@@ -147,14 +147,16 @@ def test_vllm_against_a_stand_in(tmp_path, model_dir, problem_file, monkeypatch)
     assert (results["mean"]["acc@2"], results["details"]["sums"]["cut_off"]) == (1 / 8, 1)
 
 
-def test_continuous_batching_leaves_evaluation_an_evaluation(tmp_path, monkeypatch):
-    """Only its sampling is stood in for, since transformers' needs a GPU's memory figures."""
-    model = tiny_model()
-    answers = lambda prompts, **_: {n: SimpleNamespace(generated_tokens=[4, EOS]) for n in range(len(prompts))}  # noqa: E731
-    monkeypatch.setattr(type(model), "generate_batch", lambda _, prompts, **options: answers(prompts))
-    trainer = make_trainer(tmp_path, model=model, use_transformers_continuous_batching=True)
+def test_continuous_batching_leaves_evaluation_an_evaluation(tmp_path):
+    cache = {"num_blocks": 64, "max_batch_tokens": 256}
+    changes = {"use_transformers_continuous_batching": True, "transformers_continuous_batching_config": cache}
+    trainer = make_trainer(tmp_path, model=(model := tiny_model()), extra={"reward_funcs": first_of_four}, **changes)
     assert (trainer.evaluate(prompts_dataset())["eval_acc@4"], trainer.rollouts) == (0.25, 0)
-    assert probe_model(model, prompts_dataset(), parity, trainer.args, processing_class=TOKENIZER).all_right == 0.25
+    assert probe_model(model, prompts_dataset(), first_of_four, trainer.args, processing_class=TOKENIZER).mixed == 1
+
+
+def first_of_four(completions, **_):
+    return [float(i % 4 == 0) for i in range(len(completions))]
 
 
 @pytest.mark.parametrize("where", ["the model's", "the trainer's"])
