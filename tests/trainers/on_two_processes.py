@@ -3,6 +3,10 @@
 import json
 import sys
 from pathlib import Path
+from unittest import mock
+
+from accelerate.state import AcceleratorState
+from accelerate.utils import DistributedType
 
 from tests.heads.test_packing import assert_step_matches
 from tests.reference import reference_change
@@ -40,6 +44,27 @@ CHOICES = {
 }
 
 
+def error_under_fsdp2(folder, tied):
+    """accelerate offers FSDP only on a GPU, so its state is told otherwise. No other trainer can follow."""
+    script, start = Script([RIGHT, HALVES, WRONG, MIXED]), AcceleratorState.__init__
+    changes = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
+    model = tiny_model(tie_word_embeddings=tied)
+    expected, plugin = reference_change(model, script.groups.values(), changes), []
+
+    def start_sharded(state, *args, **kwargs):
+        start(state, *args, **kwargs)
+        plugin.extend(filter(None, [kwargs.get("fsdp_plugin")]))
+        if plugin:
+            state.distributed_type, state.fsdp_plugin = DistributedType.FSDP, plugin[-1]
+
+    with mock.patch.object(AcceleratorState, "__init__", start_sharded):
+        fsdp = {"version": 2, "auto_wrap_policy": "TRANSFORMER_BASED_WRAP"}
+        trainer = make_trainer(folder, script, model=model, fsdp=True, fsdp_config=fsdp, **changes)
+        error = relative_error(weight_change(trainer), expected)
+    assert (trainer.entropy_backend, type(model.lm_head.weight).__name__) == ("liger", "DTensor")
+    return error
+
+
 def main(folder):
     measured = {"grades": math_reward(["\\boxed{0.5}", "\\boxed{2}"], ["1/2"] * 2)}
     for backend in ("liger", "trl"):
@@ -75,6 +100,7 @@ def main(folder):
             (ZVPTrainer, CHOICES["zvp and fill"]),
         ]
     ]
+    measured["fsdp2"] = [error_under_fsdp2(folder / "run", tied) for tied in (False, True)]
     (folder / f"{trainer.accelerator.process_index}.json").write_text(json.dumps(measured))
 
 

@@ -54,6 +54,10 @@ def test_lora_with_masked_and_one_token_responses_matched_the_reference(ranks, b
     assert [rank[f"lora, {backend}"] for rank in ranks] == [[backend] * 2] * 2
 
 
+def test_a_trained_head_under_fsdp2(ranks):
+    assert max(error for rank in ranks for error in rank["fsdp2"]) < 1e-3
+
+
 def test_resume(ranks):
     assert [rank["resume error"] for rank in ranks] == [[0, 0, 0]] * 2
 

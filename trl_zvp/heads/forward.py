@@ -60,10 +60,11 @@ class Path:
             output = trl_head(shift_labels=targets, **given)
             values = [None if x is None else x.to(labels.device)[scored] for x in (output.log_probs, output.entropy)]
         else:
-            weight = model.get_output_embeddings().weight
-            if isinstance(weight, DTensor):  # sharded by FSDP2
-                weight = weight.full_tensor()
             hidden = model.base_model(**given | {"use_cache": False}).last_hidden_state.to(labels.device)[scored]
+            # Only now: FSDP2 gathers the head with the final norm, and reduces the gradient of that copy alone.
+            weight = model.get_output_embeddings().weight
+            if isinstance(weight, DTensor):
+                weight = weight.full_tensor()
             where = weight.device
             values = [*self.head(hidden.to(where), weight, targets[scored].to(where), self.temperature, with_entropy)]
 
