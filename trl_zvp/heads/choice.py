@@ -26,6 +26,8 @@ def choose_path(trainer: Any, model: Any, reference: Any) -> Path:
     no_packing = packing_obstacle(model)
     if args.neftune_noise_alpha is not None:
         no_packing = "NEFTune scales its noise by the length of the row"
+    if _is_partitioned(trainer):
+        no_packing = "DeepSpeed ZeRO-3 partitions the weights, so it can't be checked"
     if not args.pack_tokens:
         no_packing = "pack_tokens is off"
     for each in [model] if reference is None else [model, reference]:
@@ -68,6 +70,10 @@ def _preference_for_trl(device: torch.device, model: Any, one_pass: bool) -> str
     return None
 
 
+def _is_partitioned(trainer: Any) -> bool:
+    return getattr(trainer.accelerator.state.deepspeed_plugin, "zero_stage", None) == 3
+
+
 def _setting_obstacle(trainer: Any) -> str | None:
     args = trainer.args
     if args.entropy_backend == "trl":
@@ -76,7 +82,7 @@ def _setting_obstacle(trainer: Any) -> str | None:
         return "cast_lm_head_to_fp32 is set"
     if trainer.aux_loss_enabled:
         return "the mixture of experts has an auxiliary loss"
-    if getattr(trainer.accelerator.state.deepspeed_plugin, "zero_stage", None) == 3:
+    if _is_partitioned(trainer):
         return "DeepSpeed ZeRO-3 partitions the LM head"
     if args.use_vllm and getattr(trainer.vllm_generation, "return_sampling_mask", False):
         return "log-probabilities are normalised over vLLM's top-k or top-p candidates"
