@@ -25,7 +25,7 @@ from trl_zvp.store.writing import sole_writer
 def compare(
     config: str | os.PathLike[str] | Callable[..., Any] | None = None,
     methods: Sequence[str] | Mapping[str, Mapping[str, Any]] = ("grpo", "zvp"),
-    seeds: int = 3,
+    seeds: int | Sequence[int] = 3,
     output_dir: str | os.PathLike[str] = "runs/compare",
     *,
     build_trainer: Callable[..., Any] | None = None,
@@ -35,7 +35,7 @@ def compare(
     workers: int | None = None,
     flags: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """Train and score each method on seeds 0, 1, ..., and print the verdicts. Returns what `comparison.json` holds.
+    """Train and score each method on each seed, and print the verdicts. Returns what `comparison.json` holds.
 
     The same call resumes, and more seeds or methods add to what is there.
 
@@ -43,7 +43,7 @@ def compare(
         config: A recipe's YAML file. A function here is taken for `build_trainer`.
         methods: Names, each perhaps with settings as in `"zvp:zvp_alpha=0.2"`, or a mapping from labels to a `method`
             and its settings. The first is the baseline.
-        seeds: How many.
+        seeds: How many, counted from 0, or the seeds themselves.
         output_dir: Gets a folder for each run, `comparison.json` and `report.html`.
         build_trainer: In place of a recipe. It takes `**settings`, passes them on to its `ZVPConfig`, and returns a
             new `ZVPTrainer`. It is called in other processes.
@@ -67,7 +67,7 @@ def compare(
     )
     devices: list[str | None] = list(gpus)[: torch.cuda.device_count()] or [None]  # type: ignore[assignment]
     workers = len(devices) if workers is None else workers
-    require_count("seeds", seeds)
+    seeds = _listed(seeds)
     require_count("workers", workers)
     require_choice("budget", budget, ("rollouts", "updates", "seconds"))
     if budget_size is not None or budget == "seconds":
@@ -85,7 +85,7 @@ def compare(
             weight_files(folder) or any(folder.glob("*-seed*/")) or COMPARISON.exists(folder)
         ):
             raise InputError(f"{folder} holds something else than this comparison. Use another output_dir.")
-        stored = PLAN.read(folder) if PLAN.exists(folder) else {"description": None, "methods": [], "seeds": 0}
+        stored = PLAN.read(folder) if PLAN.exists(folder) else {"description": None, "methods": [], "seeds": []}
         if not PLAN.exists(folder):
             (folder / "start" / SCORE.name).unlink(missing_ok=True)
         work = job.Task(flags, build_trainer, sources)
@@ -94,12 +94,13 @@ def compare(
             job.start, work, chosen, job.Budget(budget, budget_size), folder / "start", stored["description"]
         )
         plan = _checked_start(Child(call, folder / "start" / "log.txt", devices[0]))
-        plan |= {"methods": list(dict.fromkeys([*chosen, *stored["methods"]])), "seeds": max(seeds, stored["seeds"])}
+        plan["methods"] = list(dict.fromkeys([*chosen, *stored["methods"]]))
+        plan["seeds"] = sorted({*seeds, *stored["seeds"]})
         PLAN.write(folder, plan)
 
         todo = [
             (label, seed, functools.partial(job.run, work, label, settings, seed, job.Budget(*plan["budget"]), run))
-            for seed in range(seeds)
+            for seed in seeds
             for label, settings in chosen.items()
             if not SCORE.exists(run := folder / folder_name(label, seed)) or "failed" in SCORE.read(run)
         ]
@@ -108,6 +109,15 @@ def compare(
         print_comparison(comparison)
         print(f"\nWrote {write_report([folder], folder)}")
     return comparison
+
+
+def _listed(seeds: int | Sequence[int]) -> list[int]:
+    if not isinstance(seeds, Sequence):
+        require_count("seeds", seeds)
+        return list(range(seeds))
+    if not seeds or any(type(seed) is not int or seed < 0 for seed in seeds) or len(set(seeds)) < len(seeds):
+        raise InputError(f"seeds must be a count, or different whole numbers from 0 up, not {seeds!r}.")
+    return list(seeds)
 
 
 def _checked_start(child: Child) -> Record:
@@ -157,7 +167,7 @@ def _record(label: str, seed: int, outcome: Record, log: Path) -> None:
 
 def _summarise(folder: Path, plan: Record) -> Record:
     places = {
-        label: {seed: folder / folder_name(label, seed) for seed in range(plan["seeds"])} for label in plan["methods"]
+        label: {seed: folder / folder_name(label, seed) for seed in plan["seeds"]} for label in plan["methods"]
     }
     runs = {
         label: {seed: SCORE.read(run) for seed, run in seeds.items() if SCORE.exists(run)}
