@@ -28,7 +28,7 @@ COLLAPSED_LENGTH = 2
 class Plan:
     """The sizes. Tests shrink them."""
 
-    supervised_steps: dict[str, int] = field(default_factory=lambda: {"hard": 300, "easy": 8000})
+    supervised_steps: dict[str, int] = field(default_factory=lambda: {"hard": 190, "easy": 8000})
     middle_rate: dict[str, float] = field(default_factory=lambda: {"hard": 2e-4, "easy": 1e-4})
     updates: int = 200
     train_problems: int = 256

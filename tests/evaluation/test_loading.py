@@ -114,7 +114,7 @@ def test_a_model_with_code_of_its_own(tmp_path, problem_file):
         "auto_map": own,
     }
     (base / "config.json").write_text(json.dumps(config))
-    trusting = {"trust_remote_code": True, "lora_target_modules": "q_proj"}
+    trusting = {"trust_remote_code": True, "lora_target_modules": "all-linear"}
     assert main(["train", *flags(tmp_path / "a", base, problem_file, use_peft=True, **trusting)]) == 0
     assert main(["train", *flags(tmp_path / "b", tmp_path / "a", problem_file, **trusting)]) == 0
     assert evaluate_model(tmp_path / "b", problem_file, trust_remote_code=True, **SMALL)["mean"]["acc@2"] == 0
