@@ -1,6 +1,8 @@
+import json
 import os
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 from tests.hub_server import StandInHub
 
@@ -15,6 +17,8 @@ import pytest
 import torch
 
 from tests.support import TOKENIZER, tiny_model
+from trl_zvp import InputError
+from trl_zvp.commands.compare import schedule
 
 
 def pytest_runtest_setup(item):
@@ -49,3 +53,29 @@ def problem_file(tmp_path):
     path = tmp_path / "sums.csv"
     path.write_text("problem,answer\n" + "".join(f"What is {a}+1?,{a + 1}\n" for a in range(8)))
     return str(path)
+
+
+@pytest.fixture
+def started(monkeypatch):
+    """`compare` runs its jobs in this process. Gives the folder and the GPU of each."""
+    jobs = []
+
+    class InThisProcess:
+        process = SimpleNamespace(poll=lambda: 0)
+
+        def __init__(self, call, log, gpu):
+            self.call, self.log, self.gpu = call, log, gpu
+            jobs.append((log.parent.name, gpu))
+
+        def outcome(self):
+            try:
+                return {"result": json.loads(json.dumps(self.call()))}
+            except Exception as error:
+                return {"error": str(error), "bad_input": isinstance(error, InputError)}
+
+        def stop(self):
+            pass
+
+    monkeypatch.setattr(schedule, "Child", InThisProcess)
+    monkeypatch.setattr(schedule.time, "sleep", lambda _: None)
+    return jobs

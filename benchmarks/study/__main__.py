@@ -1,22 +1,32 @@
-"""Run the study of PROTOCOL.md and write docs/study.md. Runs that the tables already hold are not repeated."""
+"""Run the study of PROTOCOL.md, and write the tables and the figure of docs/study.md. The same command resumes."""
 
 import argparse
+import os
 from pathlib import Path
 
-from benchmarks.study.page import write_page
-from benchmarks.study.plan import Plan
-from benchmarks.study.schedule import run_study
+import torch
 
-PARTS = ["sums", "collapse", "page"]
+from benchmarks.study.comparisons import Study
+from benchmarks.study.page import write_page
+from benchmarks.study.plan import REGIMES, Plan
+
+MAZE_PARTS = ["start", "search", "rollouts", "seconds"]
+PARTS = [*MAZE_PARTS, "sums", "page"]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks.study", description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--tables", type=Path, default=Path(__file__).parent, help="an empty folder repeats every run")
-    parser.add_argument("--models", type=Path, default=Path("runs/study"), help="where the starting models are kept")
+    parser.add_argument("--runs", type=Path, default=Path("runs/study"), help="for the starting models and the runs")
+    parser.add_argument("--results", type=Path, default=Path(__file__).with_name("results"))
     parser.add_argument("--workers", type=int, default=2, help="runs at a time, each on one core")
     options = parser.parse_args()
-    options.tables.mkdir(parents=True, exist_ok=True)
-    run_study(Plan(), options.tables, options.models, options.parts, options.workers)
+    os.environ["OMP_NUM_THREADS"] = "1"  # for the runs
+    torch.set_num_threads(1)
+    study = Study(Plan(), options.runs, options.results, options.workers)
+    for part in filter(options.parts.__contains__, MAZE_PARTS):
+        for regime in REGIMES:
+            getattr(study, part)(regime)
+    if "sums" in options.parts:
+        study.sums()
     if "page" in options.parts:
-        write_page(options.tables, Path(__file__).parents[2] / "docs")
+        write_page(options.results, Path(__file__).parents[2] / "docs")

@@ -13,7 +13,7 @@ from trl_zvp import compare
 from trl_zvp.commands.compare.methods import folder_name
 from trl_zvp.store.files import SCORE, read_json
 
-CURVES = {"pass@8": "eval_pass@8", "entropy": "eval_entropy", "length": "eval_completions/mean_length"}
+CURVES = {name.rpartition("/")[2]: f"eval_{name}" for name in ("acc@8", "pass@8", "entropy", "completions/mean_length")}
 
 
 def searched(comparison: dict[str, Any], name: str) -> dict[float, float]:
@@ -80,7 +80,9 @@ class Study:
     def sums(self) -> None:
         name, build = "sums", functools.partial(trainers.on_sums, self.plan)
         self._compare(name, build, CURES, self.plan.sums_seeds)
-        comparison = self._compare(name, build, CURES | {"zvp": METHODS["zvp"]}, self.plan.sums_seeds[: self.plan.seeds])
+        comparison = self._compare(
+            name, build, CURES | {"zvp": METHODS["zvp"]}, self.plan.sums_seeds[: self.plan.seeds]
+        )
         endings: dict[str, dict[str, Any]] = {label: {} for label in comparison["methods"]}
         for label, seeds in self._logs(name, comparison).items():
             for seed, logs in seeds.items():

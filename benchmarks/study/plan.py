@@ -3,8 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from benchmarks.study import rules
+
 Methods = dict[str, dict[str, Any]]  # as `compare` takes them
 
+REGIMES = ("hard", "easy")
 GROUP, PROMPTS, DEPTH = 8, 4, 8  # responses to a prompt, prompts in an update, updates on a rollout batch
 METHODS: Methods = {
     "grpo": {"method": "grpo"},
@@ -16,7 +19,10 @@ METHODS: Methods = {
     "zvp-greso": {"method": "zvp", "prompt_selection": "greso"},
     "zvp-fill": {"method": "zvp", "tied_groups": "fill"},
 }
-CANDIDATES: Methods = {}
+CANDIDATES: Methods = {
+    rule.__name__.replace("_", "-"): {"advantage_rule": rule}
+    for rule in (rules.maxrl_zvp, rules.right_only, rules.fork_credit, rules.confident_ties)
+}
 FROZEN: str | None = None  # the candidate that goes on to the test seeds
 
 CURES: Methods = {name: METHODS[name] for name in ("grpo", "zvp-running")}

@@ -1,83 +1,107 @@
 """The study's code at a tiny size, and the page against the committed results."""
 
-import itertools
 import shutil
+from types import SimpleNamespace
 
 import pytest
+import torch
 
-from benchmarks.study import runs, sums, tables
-from benchmarks.study.findings import Results, verdict
+from benchmarks.study import comparisons, maze, rules
+from benchmarks.study.comparisons import Study, best_rate, searched
 from benchmarks.study.page import fill, write_page
-from benchmarks.study.plan import MAIN, METHODS, REGIMES, Plan
-from benchmarks.study.schedule import best_learning_rate, run_study
+from benchmarks.study.plan import CANDIDATES, CURES, FROZEN, METHODS, REGIMES, Plan
 from tests.support import ROOT
+from trl_zvp.store.files import read_json
 
-COMMITTED = ROOT / "benchmarks" / "study"
-
-
-def test_a_tiny_study_runs_resumes_and_writes_its_page(tmp_path, model_dir, monkeypatch):
-    plan = Plan(
-        seeds=(0,),
-        search_seeds=(100,),
-        learning_rates=(1e-4,),
-        hard_accuracy=0,
-        easy_all_right=0,
-        steps=1,
-        prompts=1,
-        train_problems=8,
-        scored_problems=4,
-        max_sampling_rounds=2,
-        collapse_model=model_dir,
-        collapse_seeds=(0,),
-        collapse_steps=1,
-    )
-    run_study(plan, tmp_path, tmp_path / "models", ["sums", "collapse"], workers=1)
-    results = {(row["regime"], row["method"]): row for row in tables.read(tmp_path, "results")}
-    assert len(results) == len(METHODS) + len(MAIN) and len(tables.read(tmp_path, "collapse")) == 7
-    assert (results["hard", "zvp"]["rollouts"], results["hard", "zvp"]["steps"]) == ("8", "1")
-    assert results["hard", "ds-g"]["status"] == "sampling limit"  # a failed run stays in
-
-    path = tmp_path / "results.csv"
-    whole = path.read_text()
-    path.write_text("".join(whole.splitlines(keepends=True)[:-1]))
-    monkeypatch.setattr(runs, "search", None)
-    run_study(plan, tmp_path, tmp_path / "models", ["sums"], workers=1)
-    assert path.read_text() == whole
-
-    shutil.copy(ROOT / "docs" / "study.md", tmp_path)
-    write_page(tmp_path, tmp_path)
-    assert "| `zvp` | 1e-4 | 8 | 1 |" in (tmp_path / "study.md").read_text()
-    assert len(list(tmp_path.glob("images/*.png"))) == 3
+COMMITTED = ROOT / "benchmarks" / "study" / "results"
 
 
-def test_splits_are_disjoint_and_solutions_are_partial_sums():
-    splits = [{row["prompt"] for row in itertools.islice(sums.problems(split), 3000)} for split in sums.SPLITS]
+def test_a_tiny_study_runs_and_resumes(tmp_path, model_dir, monkeypatch, started):
+    two = {name: METHODS[name] for name in ("grpo", "zvp-fill")}
+    for name, value in {"METHODS": two | {"zvp": METHODS["zvp"]}, "CANDIDATES": {}, "CURES": {"grpo": {}}}.items():
+        monkeypatch.setattr(comparisons, name, value)
+    monkeypatch.setattr(maze, "MAX_MOVES", 3)
+    monkeypatch.setattr("trl_zvp.commands.compare.schedule.write_report", lambda *_: None)
+    sizes = {"updates": 8, "train_problems": 32, "scored_problems": 4, "seeds": 1, "main_seeds": 1, "sums_updates": 1}
+    study = Study(Plan({"hard": 4}, sums_model=model_dir, sums_seeds=(10,), **sizes), tmp_path / "runs", tmp_path, 1)
+    shutil.copytree(COMMITTED / "hard" / "search", tmp_path / "hard" / "search")
+    study.start("hard")
+    study.rollouts("hard")
+    study.sums()
+    assert read_json(tmp_path / "hard" / "start.json")["all_wrong"] == 1
+    methods = read_json(tmp_path / "hard" / "rollouts" / "comparison.json")["methods"]
+    assert [(m["cost"]["rollouts"], m["cost"]["updates"]) for m in methods.values()] == [(256, 8)] * 3
+    curve = read_json(tmp_path / "hard" / "rollouts" / "curves.json")["zvp"]["0"]
+    assert (curve[0]["rollouts"], curve[-1]["rollouts"]) == (0, 256)
+    assert list(read_json(tmp_path / "sums" / "endings.json")["zvp"]) == ["10"]
+    started.clear()
+    study.sums()
+    assert {folder for folder, _ in started} == {"start"}
+
+
+def test_the_search_goes_on_until_the_best_rate_is_inside(tmp_path, monkeypatch):
+    def compare(build, methods, *_, **__):
+        peak = {name: 8e-4 if name.startswith("ds") else 1e-4 for name in methods}
+        return {"methods": {n: {"scores": {"100": -abs(s["learning_rate"] - peak[n])}} for n, s in methods.items()}}
+
+    monkeypatch.setattr(comparisons, "compare", compare)
+    Study(Plan(), tmp_path, tmp_path, 1).search("hard")
+    search = read_json(tmp_path / "hard" / "search" / "comparison.json")
+    assert list(searched(search, "ds")) == [1e-4, 2e-4, 4e-4, 8e-4, 16e-4] and best_rate(search, "ds") == 8e-4
+    assert list(searched(search, "zvp")) == [5e-5, 1e-4, 2e-4, 4e-4] and best_rate(search, "zvp") == 1e-4
+
+
+def test_splits_are_disjoint_whichever_way_a_pair_is_walked():
+    splits = [set(map(frozenset, maze.prompts(split))) for split in maze.SPLITS]
     assert len(set().union(*splits)) == sum(map(len, splits))
-    row = next(sums.problems("test"))
-    digits = [int(digit) for digit in row["prompt"][:-1].split("+")]
-    assert [int(total) for total in row["solution"].split(",")] == [sum(digits[: i + 1]) for i in range(7)]
 
 
-def test_differences_are_paired_by_seed():
-    scores = {"grpo": {0: 0.1, 1: 0.5, 2: 0.9}, "zvp": {2: 0.93, 1: 0.52, 0: 0.11}}
-    rows = [{"regime": "hard", "method": m, "seed": s, "acc@8": v} for m in scores for s, v in scores[m].items()]
-    difference = Results(rows).difference("hard", "zvp")
-    half = 4.3027 * 0.01 / 3**0.5
-    assert difference == pytest.approx((0.02, 0.02 - half, 0.02 + half), abs=1e-5)
-    assert verdict(difference) == "within noise"
-    assert verdict(Results(rows).difference("hard", "grpo")) == "identical"
+def test_the_grader_and_the_forks():
+    prompt = next(prompt for prompt in maze.prompts("test") if len(maze.demonstrations(prompt)) > 1)
+    first, second, *_ = maze.demonstrations(prompt)
+    wrong = ["", first[:-1], first[1:], first[0] + prompt[1] + first, first + first[-2:], "?" + first]
+    assert maze.route_correct([prompt] * 8, [first, second, *wrong]) == [1, 1, 0, 0, 0, 0, 0, 0]
+    forks = maze.forks(prompt, first)
+    assert len(forks) == len(first) and not all(forks)
+    assert forks[next(i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)]
+
+
+@pytest.mark.parametrize(
+    ("rule", "expected"),
+    [
+        (rules.maxrl_zvp, [[3, 3], [-0.1, 0], [0.1, 0.1]]),
+        (rules.right_only, [4, 0, 1]),
+        (rules.fork_credit, [[0.75, 2.25], [-0.1, 0], [0.1, 0.1]]),
+        (rules.confident_ties, [1.5, -0.3 / 2**0.5, 0.3 / 2**0.5]),
+    ],
+)
+def test_the_candidates_on_a_mixed_an_all_wrong_and_an_all_right_group(rule, expected):
+    groups = torch.tensor([[1.0, 0, 0, 0], [0] * 4, [1] * 4])
+    batch = SimpleNamespace(rewards=groups[:, 0], group_rewards=groups, signs=torch.tensor([0, -1, 1]))
+    batch.grpo, batch.mask = torch.tensor([1.5, 0, 0]), torch.ones(3, 2)
+    batch.entropy = torch.tensor([[1.0, 3], [1, 2], [1, 1]])
+    torch.testing.assert_close(rule(batch).float(), torch.tensor(expected).float(), atol=1e-4, rtol=0)
 
 
 def test_the_committed_results_follow_the_protocol():
-    results = Results.read(COMMITTED)
-    for regime, methods in zip(REGIMES, (METHODS, MAIN), strict=True):
-        for method in methods:
-            rate = best_learning_rate(COMMITTED, regime, method)
-            assert results.by_seed(regime, method, "learning_rate") == {str(seed): rate for seed in Plan.seeds}
-    assert len(tables.read(COMMITTED, "collapse")) == 7 * len(Plan.collapse_seeds)
+    gains = dict.fromkeys(CANDIDATES, 0.0)
+    for regime in REGIMES:
+        search = read_json(COMMITTED / regime / "search" / "comparison.json")
+        for name in METHODS | CANDIDATES:
+            assert min(searched(search, name)) < best_rate(search, name) < max(searched(search, name))
+        gains = {name: gain + max(searched(search, name).values()) for name, gain in gains.items()}
+        for budget in ("rollouts", "seconds"):
+            methods = read_json(COMMITTED / regime / budget / "comparison.json")["methods"]
+            seeds = dict.fromkeys(METHODS, 5) | dict.fromkeys(["grpo", "zvp", FROZEN], 10)
+            assert {name: len(method["scores"]) for name, method in methods.items()} == seeds
+    assert max(gains, key=gains.get) == FROZEN
+    methods = read_json(COMMITTED / "sums" / "comparison.json")["methods"]
+    assert {name: len(m["scores"]) for name, m in methods.items()} == dict.fromkeys(CURES, 16) | {"zvp": 5}
 
 
-def test_the_page_follows_from_the_committed_results():
+def test_the_page_follows_from_the_committed_results(tmp_path):
     page = (ROOT / "docs" / "study.md").read_text()
-    assert page.count("<!-- table: ") == 6
-    assert fill(page, COMMITTED) == page
+    assert page.count("<!-- table: ") == 5 and fill(page, COMMITTED) == page
+    shutil.copy(ROOT / "docs" / "study.md", tmp_path)
+    write_page(COMMITTED, tmp_path)
+    assert (tmp_path / "images" / "study.png").read_bytes().startswith(b"\x89PNG")

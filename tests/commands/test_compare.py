@@ -16,32 +16,6 @@ from trl_zvp.commands.compare.process import Child
 
 
 @pytest.fixture
-def started(monkeypatch):
-    """The folder and the GPU of each job."""
-    jobs = []
-
-    class InThisProcess:
-        process = SimpleNamespace(poll=lambda: 0)
-
-        def __init__(self, call, log, gpu):
-            self.call, self.log, self.gpu = call, log, gpu
-            jobs.append((log.parent.name, gpu))
-
-        def outcome(self):
-            try:
-                return {"result": json.loads(json.dumps(self.call()))}
-            except Exception as error:
-                return {"error": str(error), "bad_input": isinstance(error, InputError)}
-
-        def stop(self):
-            pass
-
-    monkeypatch.setattr(schedule, "Child", InThisProcess)
-    monkeypatch.setattr(schedule.time, "sleep", lambda _: None)
-    return jobs
-
-
-@pytest.fixture
 def recipe(tmp_path, model_dir, problem_file, monkeypatch):
     monkeypatch.chdir(tmp_path)
     values = settings("unused", model_name_or_path=model_dir, dataset_name=problem_file, eval_dataset_name=problem_file)
@@ -73,6 +47,14 @@ def test_it_goes_seed_by_seed_and_adds_to_what_is_there(recipe, started, capsys)
     sentence = capsys.readouterr().out.splitlines()[-3].replace("'", "&#39;")
     for page in (Path("out/report.html"), write_report(list(Path("out").iterdir()))):
         assert page.read_text().index(sentence) < page.read_text().index("<table>")
+
+
+def test_seeds_may_be_named(recipe, started):
+    for seeds in ([], [1, 1], [-1], [0.5], "12"):
+        with pytest.raises(InputError, match="seeds must be"):
+            compare("recipe.yaml", ["grpo"], seeds, "out")
+    compare("recipe.yaml", ["grpo"], [100], "out")
+    assert list(compare("recipe.yaml", ["grpo"], 1, "out")["methods"]["grpo"]["scores"]) == ["0", "100"]
 
 
 @pytest.mark.parametrize(("budget", "equal"), [("rollouts", "rollouts"), ("updates", "updates")])

@@ -166,9 +166,7 @@ def _record(label: str, seed: int, outcome: Record, log: Path) -> None:
 
 
 def _summarise(folder: Path, plan: Record) -> Record:
-    places = {
-        label: {seed: folder / folder_name(label, seed) for seed in plan["seeds"]} for label in plan["methods"]
-    }
+    places = {label: {seed: folder / folder_name(label, seed) for seed in plan["seeds"]} for label in plan["methods"]}
     runs = {
         label: {seed: SCORE.read(run) for seed, run in seeds.items() if SCORE.exists(run)}
         for label, seeds in places.items()
