@@ -23,7 +23,7 @@ CANDIDATES: Methods = {
     rule.__name__.replace("_", "-"): {"advantage_rule": rule}
     for rule in (rules.maxrl_zvp, rules.right_only, rules.fork_credit, rules.confident_ties)
 }
-FROZEN: str | None = None  # the candidate that goes on to the test seeds
+FROZEN = "right-only"  # the candidate that goes on to the test seeds
 
 CURES: Methods = {name: METHODS[name] for name in ("grpo", "zvp-running")}
 CURES["zvp-guard"] = {"method": "zvp", "zvp_collapse_guard": True}
