@@ -9,7 +9,7 @@ from benchmarks.study import maze
 from benchmarks.study.plan import DEPTH, GROUP, PROMPTS, Plan
 from trl_zvp import ZVPConfig, ZVPTrainer, arithmetic_problems, last_number_reward
 
-_COMMON = {
+_COMMON: dict[str, Any] = {
     "use_cpu": True,
     "num_generations": GROUP,
     "activation_checkpointing": False,
