@@ -72,7 +72,7 @@ def route_correct(prompts: list[str], completions: list[str], **_: Any) -> list[
 @functools.cache
 def demonstrations(prompt: str) -> list[str]:
     """Every right response with a short detour at most."""
-    goal, start = prompt
+    goal, start = prompt[0], prompt[1]
 
     def extend(route: str) -> Iterator[str]:
         if route[-1] == goal:
