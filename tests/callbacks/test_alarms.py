@@ -42,7 +42,7 @@ RUNS = {
     "hard but solvable": (Script([WRONG] * 7 + [[0, 0, 0, 1]]), {}, {}),
     "cut off": (Script(cut_off=CUT_OFF), {}, {"cut_off": "max_completion_length"}),
     "a few cut off": (Script(cut_off={(1, 0), (3, 2)}), {}, {}),
-    "collapse": (shrinking([WRONG] * 3 + [MIXED], [WRONG] * 4), {}, {"collapse": 'zvp_entropy_peak="running"'}),
+    "collapse": (shrinking([WRONG] * 3 + [MIXED], [WRONG] * 4), {}, {"collapse": "zvp_collapse_guard=True"}),
     "shorter and better": (shrinking([WRONG] * 3 + [MIXED], [RIGHT, WRONG, MIXED, RIGHT]), {}, {}),
     "large alpha": (Script(), {"zvp_alpha": 5.0}, {"shaping_dominates": "zvp_alpha"}),
     "no ties": (Script(CONTINUOUS), {}, {"no_ties": "zvp_shape_one_sided=True"}),

@@ -6,18 +6,18 @@ from trl_zvp import ZVPConfig
 from trl_zvp.evaluation.advice import advise
 from trl_zvp.method.judge import Judge
 
-RUNNING, AVOID = 'zvp_entropy_peak="running"', "Avoid the default peak"
+GUARD, NEEDED = "zvp_collapse_guard=True", "You need the guard"
 
 
 @pytest.mark.parametrize(
     ("groups", "shortest", "said", "unsaid"),
     [
-        ([MIXED] * 4 + [WRONG], 1, ["Few groups tie"], [RUNNING]),
-        ([RIGHT] * 3 + [MIXED], 1, ["Most groups are all right", "no difference"], [RUNNING]),
-        ([RIGHT, WRONG, WRONG, MIXED], 1, ["train both ways"], [RUNNING]),
-        ([WRONG] * 3 + [MIXED], 3, [RUNNING, "zvp_alpha at 0.1"], [AVOID]),
-        ([WRONG] * 3 + [MIXED], 2, [RUNNING, AVOID, "6.2% of responses"], []),
-        ([[torch.nan] * 4] * 3 + [WRONG], 1, ["returned None"], [RUNNING]),
+        ([MIXED] * 4 + [WRONG], 1, ["Few groups tie"], [GUARD]),
+        ([RIGHT] * 3 + [MIXED], 1, ["Most groups are all right", "no difference"], [GUARD]),
+        ([RIGHT, WRONG, WRONG, MIXED], 1, ["train both ways"], [GUARD]),
+        ([WRONG] * 3 + [MIXED], 3, [GUARD, "trl-zvp compare"], [NEEDED]),
+        ([WRONG] * 3 + [MIXED], 2, [GUARD, NEEDED, "6.2% of responses"], []),
+        ([[torch.nan] * 4] * 3 + [WRONG], 1, ["returned None"], [GUARD]),
     ],
 )
 def test_the_outlook(groups, shortest, said, unsaid):

@@ -19,7 +19,7 @@ EVIDENCE, LEAST_EVIDENCE = 32, 4
 # enough for a collapse, so that case can't wait.
 LENGTH_WINDOW = 8
 DWARFING_RATIO = 2.0
-_GUARD = how_to_set("zvp_collapse_guard=True") + ' Another cure is `zvp_entropy_peak="running"`.'
+_GUARD = how_to_set("zvp_collapse_guard=True")
 
 
 class Alarms(TrainerCallback):

@@ -35,14 +35,14 @@ def _outlook(rollouts: Rollouts) -> str:
             "Harder problems would give more mixed groups."
         )
     if rollouts.share(GroupKind.ALL_WRONG) <= 0.5:
-        return "Many groups tie. Expect a small gain at most: keep zvp_alpha at 0.1, train both ways and compare."
+        return "Many groups tie. Expect a small gain at most: `trl-zvp compare` will train both ways and tell."
     outlook = (
-        'Most groups are all wrong. Try RL-ZVP with zvp_entropy_peak="running" and zvp_alpha at 0.1, and compare it '
-        "with GRPO. Expect a small gain at most: in our study it was within noise on such data."
+        "Most groups are all wrong. Try RL-ZVP with zvp_collapse_guard=True, and see with `trl-zvp compare` whether it "
+        "beats GRPO. Expect a small gain at most: in our study the two were level on such data."
     )
     if at_once := rollouts.ended_at_once_share:
         outlook += (
-            f" Avoid the default peak here: {at_once:.1%} of responses end within two tokens, and the paper's formula "
-            "can teach that to the model in one update. With that formula, set zvp_collapse_guard=True."
+            f" You need the guard here: {at_once:.1%} of responses end within two tokens, and without it the paper's "
+            "formula can teach that to the model in one update."
         )
     return outlook
