@@ -29,6 +29,7 @@ def draw(results: Path, path: Path) -> None:
                 axes.set(title=f"{regime}: {title}", xlabel="rollouts" if regime == REGIMES[-1] else None)
                 if "@" in name:
                     axes.yaxis.set_major_formatter(PercentFormatter(1))
+                    axes.set_ylim(top=min(axes.get_ylim()[1], 1))
         handles, labels = figure.axes[0].get_legend_handles_labels()
         figure.legend(handles, labels, loc="outside lower center", ncols=len(labels), frameon=False)
         figure.savefig(path, dpi=100)
