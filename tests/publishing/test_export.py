@@ -12,6 +12,7 @@ from tests.hub_server import TOKEN
 from tests.support import TOKENIZER, flags, tiny_model
 from trl_zvp import InputError, evaluate_model, export_model, push_run
 from trl_zvp.cli import main
+from trl_zvp.store.loading import keep_4_bit_layout
 
 
 @pytest.mark.parametrize("kind", ["lora", "tied head", "qlora"])
@@ -35,6 +36,7 @@ def test_train_evaluate_export_and_push(tmp_path, problem_file, hub, kind):
         AutoModelForCausalLM.from_pretrained(tmp_path / "base", **four_bits if kind == "qlora" else {}),
         torch.tensor([[5, 6, 7]]),
     )
+    keep_4_bit_layout(base)
     untrained = base(ids).logits
     expected = PeftModel.from_pretrained(base, tmp_path / "run")(ids).logits
     merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")(ids).logits

@@ -12,7 +12,7 @@ from peft import PeftConfig, PeftModel
 from transformers import BitsAndBytesConfig, GenerationConfig, set_seed
 
 from trl_zvp.errors import InputError
-from trl_zvp.store.loading import load_model, saved_vocabulary
+from trl_zvp.store.loading import keep_4_bit_layout, load_model, saved_vocabulary
 from trl_zvp.store.saved_models import adapter_base
 
 
@@ -61,6 +61,7 @@ class TransformersSampler:
             half = {"bnb_4bit_compute_dtype": "bfloat16" if loading["dtype"] == "auto" else loading["dtype"]}
             loading = loading | {"quantization_config": BitsAndBytesConfig.from_dict(half | quantization)}
         self._model, self._tokenizer = load_model(model, **loading).eval(), tokenizer
+        keep_4_bit_layout(self._model)
         self._sampling, self._batch_size = sampling, batch_size
         own = self._model.generation_config.eos_token_id
         self._stops = {*sampling.stop_ids, *([own] if isinstance(own, int) else own or [])}

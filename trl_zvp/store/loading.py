@@ -41,6 +41,16 @@ def load_model(model: str, *, trainable: bool = False, revision: str | None = No
     return with_adapter(base_model, model, revision, trainable, kwargs.get("trust_remote_code", False))
 
 
+def keep_4_bit_layout(model: Any) -> None:
+    """On a CPU with AVX-512 BF16, bitsandbytes would repack the weights for good at their first use in eval mode.
+
+    Repacked layers pass no gradient back, round differently, and fail on narrow matrices.
+    """
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
+
+
 def with_adapter(base: Any, adapter: str, revision: str | None, trainable: bool, trust_remote_code: bool) -> Any:
     """Tokens may have been added for the adapter. Its file then holds the embeddings, or only their new rows."""
     size = saved_vocabulary(adapter, revision) or max(

@@ -27,6 +27,7 @@ from trl_zvp.publishing import card, hub
 from trl_zvp.sampling.rounds import Rounds
 from trl_zvp.store.checkpoints import last_whole_checkpoint
 from trl_zvp.store.files import read_json
+from trl_zvp.store.loading import keep_4_bit_layout
 from trl_zvp.trainers import checks
 from trl_zvp.trainers.saving import Saving
 from trl_zvp.trainers.token_stats import ScoredBatch, TokenStats
@@ -67,6 +68,7 @@ class ComposedTrainer(Saving):
         self.name_method(*card.describe(self.choices))
         super().__init__(model, reward_funcs, args, *rest, **kwargs)
 
+        keep_4_bit_layout(self.model)
         self.bare_model = self.model.get_base_model() if is_peft_model(self.model) else self.model
         self.path = choose_path(self, self.bare_model, self.ref_model and self.accelerator.unwrap_model(self.ref_model))
         self.entropy_backend = "trl" if self.path.head is None else "liger"
