@@ -67,8 +67,11 @@ def test_each_completion_needs_its_flag(opened):
 
 @pytest.mark.parametrize("template", ["qwen3_5_think", "qwen3_thinking_2507", "glm4_7", "nemotron_3_nano"])
 def test_responses_as_trl_parses_them(template):
+    path = Path(trl.__file__).parent / "chat_templates" / f"{template}.jinja"
+    if not path.exists():
+        pytest.skip(f"TRL {trl.__version__} has no such template")
     tokenizer = character_tokenizer()
-    tokenizer.chat_template = (Path(trl.__file__).parent / "chat_templates" / f"{template}.jinja").read_text()
+    tokenizer.chat_template = path.read_text()
     tokenizer = add_response_schema(tokenizer)
     prompt = tokenizer.apply_chat_template([USER], add_generation_prompt=True, tokenize=False)
     texts = [CUT_OFF, FINISHED]
