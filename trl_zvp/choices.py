@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from trl_zvp.method.rules import grpo, maxrl, ngrpo, zvp
+from trl_zvp.sampling import ties
 from trl_zvp.sampling.prompts import greso, in_turn
-from trl_zvp.sampling.ties import drop, fill, train
 from trl_zvp.user_code import import_function
 
 
@@ -28,9 +28,9 @@ CHOICES = {
         "greso": Part(greso.Skipping, "GRESO", "2506.02177", ("greso_",)),
     },
     "tied_groups": {
-        "train": Part(train.train),
-        "drop": Part(drop.drop, "dynamic sampling", "2503.14476", ("max_sampling_rounds",)),
-        "fill": Part(fill.fill, "bounded dynamic sampling", None, ("fill_after_rounds",)),
+        "train": Part(ties.train),
+        "drop": Part(ties.drop, "dynamic sampling", "2503.14476", ("max_sampling_rounds",)),
+        "fill": Part(ties.fill, "bounded dynamic sampling", None, ("fill_after_rounds",)),
     },
 }
 

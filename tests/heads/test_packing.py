@@ -156,12 +156,12 @@ def crash(*_):
     raise ImportError("No module named 'cutlass'")
 
 
-def wrong_slope(*arguments):
-    loss, slope = chunked.loss_and_slope(*arguments)
-    return loss, slope * 1.1
+def wrong_gradient(*arguments):
+    loss, hidden_grad = chunked.loss_and_gradient(*arguments)
+    return loss, hidden_grad * 1.1
 
 
-@pytest.mark.parametrize(("kernel", "reason"), [(crash, "cutlass"), (wrong_slope, "differ from TRL's")])
+@pytest.mark.parametrize(("kernel", "reason"), [(crash, "cutlass"), (wrong_gradient, "differ from TRL's")])
 def test_a_faulty_head_is_found_at_the_start(tmp_path, monkeypatch, caplog, kernel, reason):
     monkeypatch.setitem(HEADS, (False, False), Head("faulty", kernel))
     assert assert_step_matches(tmp_path, lora=True).entropy_backend == "trl"

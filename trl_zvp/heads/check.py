@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trl_zvp.heads.forward import Path
+from trl_zvp.heads.forward import ScoringPath
 from trl_zvp.heads.packing import IGNORED
 
 # Rounding alone moves a deep model's gradient by some percent in half precision. A fault moves it by its whole size.
@@ -14,7 +14,7 @@ _TOLERANCE, _HALF_TOLERANCE = 0.01, 0.25
 _NAMES = ("log-probabilities", "entropies", "gradients", "gradients of the head")
 
 
-def path_fault(path: Path, model: Any, half_precision: bool) -> str | None:
+def path_fault(path: ScoringPath, model: Any, half_precision: bool) -> str | None:
     """What goes wrong on `path` for a routed model, or `None`. It changes no weight, gradient or random state."""
     modes = {module: module.training for module in model.modules()}
     model.eval()
@@ -34,7 +34,7 @@ def path_fault(path: Path, model: Any, half_precision: bool) -> str | None:
 
 
 @torch.enable_grad()
-def _results(call: Callable[..., Any], model: Any, path: Path) -> list[Tensor]:
+def _results(call: Callable[..., Any], model: Any, path: ScoringPath) -> list[Tensor]:
     embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
     # Two responses to one prompt, and one to a shorter prompt.
     mask = torch.tensor([[1] * 8, [1] * 5 + [0] * 3, [0] * 2 + [1] * 5 + [0]], device=model.device)

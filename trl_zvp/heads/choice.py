@@ -8,14 +8,14 @@ import torch
 from trl_zvp.errors import InputError
 from trl_zvp.heads.attention import accept_packed_rows
 from trl_zvp.heads.check import path_fault
-from trl_zvp.heads.forward import Path, route_forward
+from trl_zvp.heads.forward import ScoringPath, route_forward
 from trl_zvp.heads.obstacles import head_obstacle, packing_obstacle
 from trl_zvp.heads.table import HEADS
 
 logger = logging.getLogger(__name__)
 
 
-def choose_path(trainer: Any, model: Any, reference: Any) -> Path:
+def choose_path(trainer: Any, model: Any, reference: Any) -> ScoringPath:
     """Prepare the policy and the reference model, both without their wrappers, for the fastest correct path."""
     args, device = trainer.args, trainer.accelerator.device
     trained = any(parameter.requires_grad for parameter in model.get_output_embeddings().parameters())
@@ -35,17 +35,17 @@ def choose_path(trainer: Any, model: Any, reference: Any) -> Path:
         if not no_packing:
             accept_packed_rows(each)
 
-    def path() -> Path:
-        return Path(None if no_head else head, not no_packing, trainer.temperature)
+    def path() -> ScoringPath:
+        return ScoringPath(None if no_head else head, not no_packing, trainer.temperature)
 
-    def fault(candidate: Path) -> str | None:
+    def fault(candidate: ScoringPath) -> str | None:
         if candidate.head is None and not candidate.packed:
             return None
         with trainer.accelerator.autocast():
             return path_fault(candidate, model, args.bf16 or args.fp16 or args.tf32 or model.dtype.itemsize < 4)
 
     if found := fault(path()):
-        no_head = no_head or fault(Path(head, False, trainer.temperature))
+        no_head = no_head or fault(ScoringPath(head, False, trainer.temperature))
         no_packing = no_packing or fault(path())
         logger.warning("A part of the tuned path is off, because %s.", found)
     if no_head and args.entropy_backend == "liger":

@@ -25,18 +25,20 @@ def _shifted_logits(hidden: Tensor, weight: Tensor) -> Iterator[tuple[slice, Ten
         yield rows, logits.sub_(logits.amax(dim=1, keepdim=True))
 
 
-def loss_and_slope(hidden: Tensor, weight: Tensor, targets: Tensor, with_slope: bool) -> tuple[Tensor, Tensor | None]:
+def loss_and_gradient(
+    hidden: Tensor, weight: Tensor, targets: Tensor, with_gradient: bool
+) -> tuple[Tensor, Tensor | None]:
     """The `(N,)` cross-entropy, and its `(N, H)` gradient for the hidden states. One matrix product gives each."""
-    loss, slope = hidden.new_empty(len(hidden), dtype=torch.float32), torch.empty_like(hidden)
+    loss, hidden_grad = hidden.new_empty(len(hidden), dtype=torch.float32), torch.empty_like(hidden)
     for rows, logits in _shifted_logits(hidden, weight):
         wanted = targets[rows, None]
         chosen = logits.gather(1, wanted)
         total = logits.exp_().sum(dim=1, keepdim=True)
         loss[rows] = (total.log() - chosen)[:, 0]
-        if with_slope:
+        if with_gradient:
             errors = logits.div_(total).scatter_add_(1, wanted, -torch.ones_like(total))
-            torch.mm(errors.to(weight.dtype), weight, out=slope[rows])
-    return loss, slope if with_slope else None
+            torch.mm(errors.to(weight.dtype), weight, out=hidden_grad[rows])
+    return loss, hidden_grad if with_gradient else None
 
 
 class Recomputed(torch.autograd.Function):

@@ -18,7 +18,7 @@ _PACKABLE_INPUTS = {"input_ids", "attention_mask", "support_ids"}
 
 
 @dataclass(frozen=True)
-class Path:
+class ScoringPath:
     """How tokens are scored. A `head` of `None` is TRL's."""
 
     head: Head | None
@@ -77,7 +77,7 @@ class Path:
 
 
 def route_forward(model: Any) -> None:
-    """Let this instance's forward take the calls of `Path.bind`. DDP's and FSDP's hooks then run as for any call."""
+    """Let this instance's forward take the calls of `ScoringPath.bind`, so that DDP's and FSDP's hooks run."""
     trl_forward = model.forward
 
     @functools.wraps(type(model).forward)  # `generate` checks its arguments against the signature

@@ -2,9 +2,9 @@
 
 With logits `z = Wx`, `p = softmax(z)` and target `y`:
 
-    loss  = logsumexp(z) - z[y]
-    slope = d loss / dx = W'p - W[y]
-    H     = logsumexp(z) - p.z = loss - x.slope
+    loss        = logsumexp(z) - z[y]
+    hidden_grad = d loss / dx = W'p - W[y]
+    H           = logsumexp(z) - p.z = loss - x.hidden_grad
 """
 
 from collections.abc import Callable
@@ -17,18 +17,18 @@ Kernel = Callable[[Tensor, Tensor, Tensor, bool], tuple[Tensor, Any]]
 
 
 class OnePass(torch.autograd.Function):
-    """Takes `(N, H)` hidden states, the `(V, H)` weight, `(N,)` targets and a `loss_and_slope` kernel."""
+    """Takes `(N, H)` hidden states, the `(V, H)` weight, `(N,)` targets and a `loss_and_gradient` kernel."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, kernel: Kernel) -> tuple[Tensor, Tensor]:
-        loss, slope = kernel(hidden, weight, targets, True)
+        loss, hidden_grad = kernel(hidden, weight, targets, True)
         # A difference of two rounded numbers, which can fall just below 0.
-        entropy = (loss - torch.linalg.vecdot(hidden.float(), slope.float())).clamp_(min=0)
-        ctx.save_for_backward(slope)
+        entropy = (loss - torch.linalg.vecdot(hidden.float(), hidden_grad.float())).clamp_(min=0)
+        ctx.save_for_backward(hidden_grad)
         ctx.mark_non_differentiable(entropy)
         return -loss, entropy
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None, None, None]:
-        (slope,) = ctx.saved_tensors
-        return (slope * -gradients[0][:, None]).to(slope.dtype), None, None, None
+        (hidden_grad,) = ctx.saved_tensors
+        return (hidden_grad * -gradients[0][:, None]).to(hidden_grad.dtype), None, None, None

@@ -45,8 +45,8 @@ class Head:
 
 # By whether the device is a CUDA GPU, and whether the weight or the entropy needs a gradient.
 HEADS = {
-    (True, False): Head("one pass of Liger's Triton kernel", liger.loss_and_slope),
-    (True, True): Head("Liger's scaled cross-entropy", liger.loss_and_slope, liger.scaled_cross_entropy),
-    (False, False): Head("one pass in chunked torch", chunked.loss_and_slope),
-    (False, True): Head("two passes in chunked torch", chunked.loss_and_slope, chunked.Recomputed.apply),
+    (True, False): Head("one pass of Liger's Triton kernel", liger.loss_and_gradient),
+    (True, True): Head("Liger's scaled cross-entropy", liger.loss_and_gradient, liger.scaled_cross_entropy),
+    (False, False): Head("one pass in chunked torch", chunked.loss_and_gradient),
+    (False, True): Head("two passes in chunked torch", chunked.loss_and_gradient, chunked.Recomputed.apply),
 }
