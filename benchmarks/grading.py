@@ -12,6 +12,7 @@ from itertools import pairwise
 from pathlib import Path
 from statistics import fmean
 from typing import Any
+from unittest import mock
 
 from trl.rewards import accuracy_reward
 
@@ -49,6 +50,21 @@ def echoes(path: Path) -> list[Case]:
     return [(gold, f"Answer: {gold}" if path.stem.startswith("dapo") else boxed(gold)) for gold in golds]
 
 
+def rewritten(golds: list[str]) -> dict[str, list[Case]]:
+    """Right answers by kind. Unlike most echoes they differ from the gold's text, so they reach the comparator."""
+    golds = list(dict.fromkeys(golds))
+    numbers = [gold for gold in golds if re.fullmatch(r"-?\d+(\.\d+)?", gold)]
+    return {
+        "after \\displaystyle": [(gold, boxed(f"\\displaystyle {gold}")) for gold in golds],
+        "a number as a fraction": [(gold, boxed(f"\\frac{{{2 * Decimal(gold):f}}}{{2}}")) for gold in numbers],
+    }
+
+
+def neighbours(golds: list[str]) -> list[Case]:
+    """Each gold answer with the next one as the response, which is nearly always wrong."""
+    return [(a, boxed(b)) for a, b in pairwise(golds) if a != b]
+
+
 def near_misses(gold: str) -> Iterator[tuple[str, str]]:
     """Wrong answers by kind, made by editing the text, with no help from a grader."""
     text = re.sub(r"\\left|\\right|\$", "", gold).strip()
@@ -66,13 +82,20 @@ def scores(grader: Callable[..., Any], cases: list[Case]) -> list[float | None]:
     return [grader([[{"role": "assistant", "content": response}]], [gold])[0] for gold, response in cases]
 
 
+def comparisons(cases: list[Case]) -> int:
+    """How many cases `math_reward` sends to its comparator. It settles equal texts, and two integers, without it."""
+    with mock.patch.object(reward._client, "compare", return_value=True) as compare:
+        scores(math_reward, cases)
+    return compare.call_count
+
+
 def _rows(title: str, sets: dict[str, list[Case]], is_fault: Callable[[float | None], bool]) -> None:
     print()
-    print_row(title, "cases", "math_reward", "TRL", header=True)
+    print_row(title, "cases", "reach the comparator", "math_reward", "TRL", header=True)
     faults = []
     for name, cases in sets.items():
         ours, theirs = (list(map(is_fault, scores(grader, cases))) for grader in (math_reward, accuracy_reward))
-        print_row(name, len(cases), sum(ours), sum(theirs))
+        print_row(name, len(cases), comparisons(cases), sum(ours), sum(theirs))
         faults += [(name, *case) for case, fault in zip(cases, ours, strict=True) if fault]
     for name, gold, response in faults:
         print(f"- {name}: gold {gold[:80]!r}, response {response[-80:]!r}")
@@ -81,10 +104,12 @@ def _rows(title: str, sets: dict[str, list[Case]], is_fault: Callable[[float | N
 def accuracy(folder: Path) -> None:
     right = {name: echoes(folder / f"{name}.jsonl") for name in FILES}
     _rows("echoes not accepted", right, lambda score: score != 1)
+    others = rewritten([gold for cases in right.values() for gold, _ in cases])
+    _rows("rewritten answers not accepted", others, lambda score: score != 1)
     wrong: dict[str, list[Case]] = {"neighbour": []}
     for cases in right.values():
         golds = [gold for gold, _ in cases]
-        wrong["neighbour"] += [(a, boxed(b)) for a, b in pairwise(golds) if a != b]
+        wrong["neighbour"] += neighbours(golds)
         for gold in golds:
             for kind, answer in near_misses(gold):
                 wrong.setdefault(kind, []).append((gold, boxed(answer)))

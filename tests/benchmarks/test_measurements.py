@@ -77,6 +77,14 @@ def test_near_misses():
 
 
 def test_public_gold_answers_are_right_when_echoed(public_data):
-    cases = [case for name in grading.FILES for case in grading.echoes(public_data / f"{name}.jsonl")]
-    assert len(cases) > 3000
-    assert grading.scores(math_reward, cases).count(1.0) >= 0.995 * len(cases)
+    """And in other forms, and no other problem's answer is. Most echoes alone would never reach the comparator."""
+    echoes = [case for name in grading.FILES for case in grading.echoes(public_data / f"{name}.jsonl")]
+    assert len(echoes) > 3000
+    assert grading.scores(math_reward, echoes).count(1.0) >= 0.995 * len(echoes)
+
+    golds = [gold for gold, _ in echoes]
+    restyled, fractions = grading.rewritten(golds).values()
+    wrong = [case for case in grading.neighbours(golds)[::10] if grading.comparisons([case])]
+    for cases, score in ((restyled, 1.0), (fractions[::10], 1.0), (wrong, 0.0)):
+        assert grading.comparisons(cases) >= 0.995 * len(cases) > 50
+        assert grading.scores(math_reward, cases).count(score) >= 0.995 * len(cases)
