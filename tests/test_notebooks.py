@@ -1,6 +1,7 @@
 """The notebooks, run in a real kernel with a tiny model in place of their settings."""
 
 import json
+import re
 
 import nbformat
 import pytest
@@ -11,13 +12,13 @@ from tests.hub_server import TOKEN
 from tests.support import ROOT
 
 
-def run(name, folder, **settings):
+def run(name, folder, more_code="", **settings):
     """What each cell shows at the end, and how often a picture was drawn again."""
     notebook = nbformat.read(ROOT / "notebooks" / f"{name}.ipynb", as_version=4)
     assert "%pip install" in notebook.cells[1].source
     defaults = notebook.cells[2]
     assert all(f"{setting} = " in defaults.source for setting in settings)
-    defaults.source += "".join(f"\n{setting} = {value!r}" for setting, value in settings.items())
+    defaults.source += "".join(f"\n{setting} = {value!r}" for setting, value in settings.items()) + more_code
     redrawn = []
 
     class Client(NotebookClient):
@@ -46,6 +47,16 @@ def test_swap_train_push(tmp_path, tiny, hub, monkeypatch):
     assert len(shown(outputs, "image/png")) == 1 and redrawn
     assert "adapter_model.safetensors" in hub.repos["me/tiny"]
     assert "rl-zvp" in ModelCard(hub.repos["me/tiny"]["README.md"].decode()).data.tags
+
+
+def test_another_task_takes_an_edit_of_one_cell(tmp_path, tiny):
+    (tmp_path / "people.jsonl").write_text("".join(f'{{"prompt": "As JSON: {n}", "age": {n}}}\n' for n in range(8)))
+    reward = "\ndef is_even(age, **_):\n    return [float(n % 2 == 0) for n in age]\nREWARDS = [is_even]"
+    changes = {"DATA": {"source": "people.jsonl"}, "STEPS": 1, "PROBE_PROBLEMS": 8}
+    outputs, _ = run("1_swap_train_push", tmp_path, reward, **tiny | changes)
+    assert any(re.search(r"right responses +50.0%", output.get("text", "")) for output in outputs)
+    record = json.loads((tmp_path / "runs" / "swap" / "_run.json").read_text())
+    assert re.fullmatch(r"u:As JSON: \d\na:", record["samples"][0]["prompt"])
 
 
 def test_grpo_against_zvp(tmp_path, tiny):

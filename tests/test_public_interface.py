@@ -21,6 +21,7 @@ sampling
 choices
 grading
 data
+task
 heads
 config
 callbacks

@@ -169,6 +169,11 @@ class MonitoredGRPOConfig(GRPOConfig):
             )
         self.max_steps: int = min(steps, self.max_steps) if self.max_steps > 0 else steps
 
+    def rollouts_in(self, updates: int) -> int:
+        """The responses that so many updates take when no group is dropped."""
+        micro_steps = updates * self.gradient_accumulation_steps
+        return -(-micro_steps // (self.steps_per_generation * self.num_iterations)) * self.generation_batch_size
+
     @classmethod
     def own_settings(cls, args: Self) -> dict[str, Any]:
         """The values in `args` of the settings that this class adds to `GRPOConfig`."""

@@ -50,6 +50,8 @@ class TaskArguments:
     keep_chat_template: bool = setting(False, "Send a text template as a user's message, through the chat template.")
     chat_template: str | None = setting(None, "Jinja that replaces the tokenizer's chat template.")
     overwrite: bool = setting(False, "Replace a finished run, or another run, in output_dir.")
+    tools: list[str] | None = setting(None, "Functions that the model may call, each 'file.py:function'.")
+    environment_factory: str | None = setting(None, "An environment's class, as 'file.py:Class'.")
 
     def __post_init__(self) -> None:
         require_choice("method", self.method, METHODS)
@@ -98,11 +100,8 @@ def parse_recipe(
     unknown = [flag.lstrip("-").partition("=")[0] for flag in rest if flag.startswith("--")] or rest
     faults += [recipe_keys.unknown(name, hints) for name in unknown]
     settings = vars(parsed) | overrides
-    if (
-        settings["reward_model_name_or_path"]
-        and "reward_funcs" not in values | overrides
-        and "--reward_funcs" not in flags
-    ):
+    has_own_rewards = "reward_funcs" in values | overrides or any(f.startswith("--reward_funcs") for f in flags)
+    if (settings["reward_model_name_or_path"] or settings["environment_factory"]) and not has_own_rewards:
         settings["reward_funcs"] = []
     settings["reward_funcs"] = recipe_keys.translate_rewards(settings["reward_funcs"], faults)
     if not settings["model_name_or_path"]:

@@ -6,14 +6,41 @@ import hashlib
 import inspect
 import os
 import re
-import runpy
 import sys
+import zlib
 from collections.abc import Callable
+from contextlib import suppress
+from importlib import invalidate_caches
+from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
 from trl_zvp.errors import InputError
+
+_SOURCES: dict[str, bytes] = {}  # of the files that were imported, by module
+
+
+def _import_file(file: Path) -> Any:
+    """The module that `import` would give, so that it is picklable and finds its siblings. An edit runs it again."""
+    source, root, name = file.read_bytes(), file.parent, file.stem
+    if Path(getattr(sys.modules["__main__"], "__file__", "")).resolve() == file:
+        return sys.modules["__main__"]
+    while (root / "__init__.py").is_file():
+        root, name = root.parent, f"{root.name}.{name}"
+    sys.path += {str(root)} - set(sys.path)
+    invalidate_caches()
+    found = None
+    with suppress(ImportError, ValueError):
+        found = find_spec(name)
+    if not (found and found.origin and Path(found.origin).resolve() == file):  # another module has that name
+        name = f"{file.stem.replace('.', '_')}_{zlib.crc32(bytes(file)):08x}"
+    if name not in sys.modules or _SOURCES.setdefault(name, source) != source:
+        module = sys.modules[name] = module_from_spec(spec_from_file_location(name, file))  # type: ignore[arg-type]
+        _SOURCES[name] = b""  # so that one which fails runs again
+        exec(compile(source, file, "exec"), vars(module))  # Python's cached bytecode can miss a quick edit
+        _SOURCES[name] = source
+    return sys.modules[name]
 
 
 def import_function(path: str, role: str) -> Callable[..., Any]:
@@ -27,7 +54,7 @@ def import_function(path: str, role: str) -> Callable[..., Any]:
     file, _, name = target.rpartition(":")
     try:
         if file.endswith(".py"):
-            function = runpy.run_path(os.path.abspath(file))[name]
+            function = getattr(_import_file(Path(file).resolve()), name)
         else:
             function = resolve_name(f"trl_zvp:{target}" if target.isidentifier() else target)
         if arguments:
@@ -51,7 +78,7 @@ def import_path(function: Any) -> str | None:
     if module is None or module.__name__ == "__main__":
         return None
     place = module.__name__ if module.__package__ else getattr(module, "__file__", None)
-    is_there = inspect.isfunction(function) and getattr(module, function.__name__, None) is function
+    is_there = getattr(module, getattr(function, "__name__", ""), None) is function
     return f"{place}:{function.__name__}" if place and is_there else None
 
 
@@ -59,6 +86,7 @@ def code_digest(function: Any) -> str:
     """Changes with the code in the function's file, but not with its comments, nor with a release of ours or TRL's."""
     while isinstance(function, functools.partial):
         function = function.func
+    function = getattr(function, "reset", function) if inspect.isclass(function) else function  # an environment
     function = inspect.unwrap(function if inspect.isroutine(function) else type(function).__call__)
     code = getattr(function, "__code__", None)
     if code is None or str(function.__module__).partition(".")[0] in ("trl", "trl_zvp", "torch"):

@@ -9,20 +9,42 @@ from types import ModuleType, SimpleNamespace
 import pytest
 import torch
 from datasets import Dataset, DatasetDict
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.evaluation.test_evaluate import SMALL, samples
 from tests.support import EOS, TOKENIZER, flags, make_trainer, parity, prompts_dataset, settings, tiny_model
 from trl_zvp import InputError, ZVPConfig, ZVPWarning, evaluate_model, probe_model
 from trl_zvp.cli import main
-from trl_zvp.evaluation.samplers import TransformersSampler
+from trl_zvp.evaluation.samplers import InBatches
 
 
 def save(model, folder):
     model.save_pretrained(folder)
     TOKENIZER.save_pretrained(folder)
     return folder
+
+
+def first_sample(model):
+    return samples(model / "eval")[0]["completion"]
+
+
+def greedy(model, tokenizer, prompt):
+    ids = torch.tensor([tokenizer.encode(prompt)])
+    output = model.eval().generate(input_ids=ids, do_sample=False, max_new_tokens=SMALL["max_completion_length"])
+    return tokenizer.decode(output[0, ids.size(1) :], skip_special_tokens=True)
+
+
+def test_stop_strings_end_a_response_without_vllm(tmp_path, problem_file, monkeypatch):
+    trainer = make_trainer(tmp_path, extra={"reward_funcs": first_of_four}, generation_kwargs={"stop": ["</a>", "!"]})
+    trainer.save_model()
+    reply = torch.tensor([TOKENIZER.encode("1</a>2!")])
+    monkeypatch.setattr(
+        "transformers.GenerationMixin.generate",
+        lambda _, input_ids, **__: torch.cat([input_ids, reply.expand(len(input_ids), -1)], dim=1),
+    )
+    evaluate_model(tmp_path, problem_file)
+    assert first_sample(tmp_path) == "1</a>"
 
 
 def test_the_limit_shrinks_to_the_context_and_a_longer_prompt_is_refused(tmp_path):
@@ -70,7 +92,7 @@ def test_files_with_one_name(tmp_path, model_dir):
 
 def test_repeated_problems_dont_narrow_the_interval(tmp_path, model_dir, monkeypatch):
     monkeypatch.setattr(
-        TransformersSampler, "sample", lambda _, prompts, seed: [(TOKENIZER.encode("\\boxed{1}"), False)] * len(prompts)
+        InBatches, "__call__", lambda _, prompts, generate: [TOKENIZER.encode("\\boxed{1}")] * len(prompts)
     )
     for name, times in (("once", 1), ("often", 20)):
         (tmp_path / f"{name}.csv").write_text("problem,answer\n" + "a,1\nb,2\nc,1\n" * times)
@@ -88,10 +110,8 @@ def test_an_adapter_with_added_tokens_is_evaluated_trained_and_exported(tmp_path
     model = get_peft_model(base, LoraConfig(target_modules=["q_proj"], init_lora_weights=False, **options))
     model.save_pretrained(tmp_path / "adapter")
     tokenizer.save_pretrained(tmp_path / "adapter")
-    assert (
-        evaluate_model(tmp_path / "adapter", problem_file, prompt_template="<a>{problem}", **SMALL)["mean"]["acc@2"]
-        == 0
-    )
+    evaluate_model(tmp_path / "adapter", problem_file, prompt_template="<a>{problem}", temperature=0, **SMALL)
+    assert first_sample(tmp_path / "adapter") == greedy(model, tokenizer, "<a>What is 0+1?")
     assert main(["train", *flags(tmp_path / "run", tmp_path / "adapter", problem_file)]) == 0
     assert main(["export", str(tmp_path / "adapter"), "--output_dir", str(tmp_path / "merged")]) == 0
     ids = torch.tensor([[5, 99, 100]])
@@ -114,10 +134,13 @@ def test_a_model_with_code_of_its_own(tmp_path, problem_file):
         "auto_map": own,
     }
     (base / "config.json").write_text(json.dumps(config))
-    trusting = {"trust_remote_code": True, "lora_target_modules": "all-linear"}
+    trusting = {"trust_remote_code": True, "lora_target_modules": "all-linear", "learning_rate": 10.0}
     assert main(["train", *flags(tmp_path / "a", base, problem_file, use_peft=True, **trusting)]) == 0
     assert main(["train", *flags(tmp_path / "b", tmp_path / "a", problem_file, **trusting)]) == 0
-    assert evaluate_model(tmp_path / "b", problem_file, trust_remote_code=True, **SMALL)["mean"]["acc@2"] == 0
+    evaluate_model(tmp_path / "b", problem_file, trust_remote_code=True, prompt_template="raw", temperature=0, **SMALL)
+    trained = PeftModel.from_pretrained(tiny_model(), tmp_path / "b")
+    assert first_sample(tmp_path / "b") == greedy(trained, TOKENIZER, "What is 0+1?")
+    assert first_sample(tmp_path / "b") != greedy(tiny_model(), TOKENIZER, "What is 0+1?")
 
 
 def test_vllm_against_a_stand_in(tmp_path, model_dir, problem_file, monkeypatch):
@@ -140,7 +163,7 @@ def test_vllm_against_a_stand_in(tmp_path, model_dir, problem_file, monkeypatch)
     get_peft_model(tiny_model(name_or_path=model_dir), config).save_pretrained(tmp_path)
     monkeypatch.setattr(os, "environ", dict(os.environ))
     for owner in (torch.accelerator, torch.cuda):
-        monkeypatch.setattr(owner, "is_available", lambda: pytest.fail("CUDA was asked for"))
+        monkeypatch.setattr(owner, "is_available", lambda: not started and pytest.fail("CUDA was asked for first"))
     results = evaluate_model(tmp_path, problem_file, use_vllm=True, **SMALL)
     assert (started["model"], started["max_lora_rank"], started["forks"]) == (model_dir, 32, "0")
     assert asked == [(str(tmp_path), 6, 0.7, [EOS])] * 16

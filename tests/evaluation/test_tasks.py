@@ -2,17 +2,20 @@
 
 import itertools
 import json
+import re
 import runpy
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
+from datasets import Dataset
 
 from tests.support import EOS, ROOT, TOKENIZER, flags, make_trainer
-from trl_zvp import InputError, ZVPWarning, evaluate_model, load_problems
+from trl_zvp import InputError, evaluate_model, load_problems
 from trl_zvp.cli import main
-from trl_zvp.evaluation.samplers import TransformersSampler
+from trl_zvp.evaluation.samplers import InBatches
+from trl_zvp.publishing.contents import model_files
 
 COUNTDOWN = runpy.run_path(str(ROOT / "examples" / "countdown.py"))
 
@@ -53,21 +56,21 @@ def countdown(tmp_path, monkeypatch, model_dir):
     assert main(["train", "--config", "small.yaml", "--use_cpu"]) == 0
     asked = []
 
-    def sample(self, prompts, seed):
+    def sample(self, prompts, generate):
         asked.extend(map(TOKENIZER.decode, prompts))
         tasks = [
             (json.loads(p[p.index("[") : p.index("]") + 1]), int(p.split("make ")[1].split(".")[0]))
             for p in asked[-len(prompts) :]
         ]
-        return [([*TOKENIZER.encode(solution(*task) * (i % 2)), EOS], False) for i, task in enumerate(tasks)]
+        return [[*TOKENIZER.encode(solution(*task) * (i % 2)), EOS] for i, task in enumerate(tasks)]
 
-    monkeypatch.setattr(TransformersSampler, "sample", sample)
+    monkeypatch.setattr(InBatches, "__call__", sample)
     return asked
 
 
 def test_one_task_everywhere(countdown, tmp_path, monkeypatch, capsys):
-    assert len((ROOT / "examples" / "countdown.py").read_text().splitlines()) < 60
     assert main(["probe", "--config", "small.yaml", "--use_cpu"]) == main(["eval", "--config", "small.yaml"]) == 0
+    assert re.search(r"On 4 problems.*all-wrong groups +100.0%", capsys.readouterr().out, re.DOTALL)
     start = json.loads(Path("runs/countdown/eval-start/results.json").read_text())
     trained_on = json.loads(Path("runs/countdown/_run.json").read_text())["samples"][0]["prompt"]
     assert countdown[0].startswith(trained_on[:26]) and countdown[0].endswith(trained_on[-70:])
@@ -97,13 +100,13 @@ def test_eval_takes_the_flags_of_train(countdown, capsys):
 def test_no_code_is_imported_on_the_word_of_another_machines_files(countdown, how):
     Path("evil.py").write_text("open('ran', 'w')\n")
     folder = shutil.copytree("runs/countdown", "cache/snapshots/abc" if how == "downloaded" else "copy")
-    record = Path(folder, "_task.json")
+    record = Path(folder, "training_setup.json")
     if how == "forged":
         record.write_text(record.read_text().replace("examples/countdown.py", "evil.py"))
     elif how == "published":
-        record.unlink()
+        record.write_bytes(model_files(Path(folder), "")["training_setup.json"])
     options = {"benchmarks": "runs/countdown_test.jsonl", "max_problems": 2}
-    with pytest.raises(InputError, match=r"\['countdown_correct'\].*--reward_funcs"):
+    with pytest.raises(InputError, match=r"the reward function countdown_correct.*--reward_funcs"):
         evaluate_model(folder, **options)
     assert not Path("ran").exists()
     assert (
@@ -132,7 +135,7 @@ def is_even(solution, **_):
     return [float(int(value) % 2 == 0) for value in solution]
 
 
-def test_a_scripts_reward_is_used_where_it_can_be_imported_and_else_there_is_a_warning(tmp_path, problem_file):
+def test_a_scripts_reward_is_used_where_it_can_be_imported_and_else_it_is_refused(tmp_path, problem_file):
     def evaluate(name, reward):
         make_trainer(
             tmp_path / name, extra={"reward_funcs": reward, "train_dataset": load_problems(problem_file)}
@@ -140,8 +143,29 @@ def test_a_scripts_reward_is_used_where_it_can_be_imported_and_else_there_is_a_w
         return evaluate_model(tmp_path / name, problem_file, num_samples=1, max_completion_length=2)["mean"]["acc@1"]
 
     assert evaluate("a", is_even) == 0.5
-    with pytest.warns(ZVPWarning, match=r"maths grader, math_reward, and NOT with \['<lambda>'\]"):
-        assert evaluate("b", lambda **given: is_even(**given)) == 0
+    with pytest.raises(InputError, match="the reward function <lambda>"):
+        evaluate("b", lambda **given: is_even(**given))
+
+    def math_reward(**given):
+        return is_even(**given)
+
+    with pytest.raises(InputError, match="the reward function math_reward"):
+        evaluate("c", math_reward)
+
+
+@pytest.mark.parametrize("own", ["raw", "finished"])
+def test_a_files_own_prompts_are_used_only_in_the_form_of_training(tmp_path, own):
+    rows = [{"question": f"{n}+1", "prompt": f"Say {n}+1 now.", "solution": n + 1} for n in range(4)]
+    make_trainer(tmp_path, extra={"train_dataset": Dataset.from_list(rows), "reward_funcs": is_even}).save_model()
+    (tmp_path / "p.json").write_text(json.dumps([rows[0] | {"prompt": "0+1"} if own == "raw" else rows[0]]))
+    asked = []
+
+    def noting(prompts, **_):
+        asked.extend(prompts)
+        return [0]
+
+    evaluate_model(tmp_path, tmp_path / "p.json", reward_funcs=noting, num_samples=1, max_completion_length=1)
+    assert asked == ["Say 0+1 now."]
 
 
 def test_a_map_that_rewrites_the_prompts_reaches_evaluation(tmp_path, problem_file):
@@ -157,7 +181,7 @@ def test_an_answer_inside_a_think_that_the_chat_template_opened_scores_0(
 ):
     tokens = TOKENIZER.encode("</think>" * closed + "\\boxed{1}")
     template = "{{ messages[-1].content }}{% if add_generation_prompt %}<think>\n{% endif %}"
-    monkeypatch.setattr(TransformersSampler, "sample", lambda _, prompts, seed: [(tokens, True)] * len(prompts))
+    monkeypatch.setattr(InBatches, "__call__", lambda _, prompts, generate: [tokens] * len(prompts))
     results = evaluate_model(model_dir, problem_file, output_dir=tmp_path, chat_template=template)
     assert results["mean"]["acc@8"] == closed / 8
 

@@ -50,7 +50,7 @@ def test_train_evaluate_export_and_push(tmp_path, problem_file, hub, kind):
     assert [bool(each["settings"]["quantization"]) for each in results] == [kind == "qlora", False]
     assert samples(tmp_path / "run" / "eval") == samples(tmp_path / "merged" / "eval")
     push_run(tmp_path / "merged", "user/model", token=TOKEN)
-    assert {"model.safetensors", "config.json", "tokenizer.json", "prompt_template.json"} <= hub.repos[
+    assert {"model.safetensors", "config.json", "tokenizer.json", "training_setup.json"} <= hub.repos[
         "user/model"
     ].keys()
     with pytest.raises(InputError, match="already holds a model"):

@@ -10,7 +10,7 @@ from markdown_it import MarkdownIt
 from peft import LoraConfig
 
 from tests.hub_server import TOKEN, card_errors
-from tests.support import Script, flags, make_trainer, prompts_dataset, tiny_model
+from tests.support import Script, even_first_token, flags, make_trainer, prompts_dataset, tiny_model
 from trl_zvp import GRESOTrainer, InputError, evaluate_model, push_run
 from trl_zvp.cli import main
 
@@ -81,7 +81,7 @@ def test_a_failed_upload_loses_nothing(tmp_path, hub, monkeypatch, refused):
 
 
 def test_only_results_of_these_weights_are_published(tmp_path, hub, problem_file):
-    trainer = make_trainer(tmp_path / "model")
+    trainer = make_trainer(tmp_path / "model", extra={"reward_funcs": even_first_token})
     trainer.save_model()
     results = evaluate_model(tmp_path / "model", problem_file, num_samples=2, max_completion_length=2)
     trainer.push_to_hub(token=TOKEN)
@@ -136,7 +136,7 @@ def test_only_the_models_own_files_go_up_and_no_local_path(
     assert set(listed) == {name for name in files if name != "training_args.bin" and "last-checkpoint/" not in name}
     assert sorted(listed) == [
         *("README.md", "adapter_config.json", "adapter_model.safetensors", "chat_template.jinja"),
-        *("prompt_template.json", "tokenizer.json", "tokenizer_config.json", "training_setup.json"),
+        *("tokenizer.json", "tokenizer_config.json", "training_setup.json"),
     ]
     assert ("last-checkpoint/optimizer.pt" in files) == (way == "checkpoint")
     assert [name for name, content in files.items() if tmp_path.parent.name.encode() in content] == []

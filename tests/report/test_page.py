@@ -9,7 +9,7 @@ from trl import GRPOConfig, GRPOTrainer
 from tests.support import EOS, MIXED, TOKENIZER, WRONG, Script, make_trainer
 from trl_zvp import InputError, MonitoredGRPOTrainer, ZVPTrainer, evaluate_model, token_html, write_report
 from trl_zvp.cli import main
-from trl_zvp.evaluation.samplers import TransformersSampler
+from trl_zvp.evaluation.samplers import InBatches
 from trl_zvp.report.comparison import compare
 from trl_zvp.report.runs import read_runs
 
@@ -33,8 +33,8 @@ class Page(HTMLParser):
 def evaluated(model_dir, problem_file, monkeypatch):
     def evaluate(folder, solved, model=model_dir, **options):
         """The first `solved` of the eight problems get right answers."""
-        answers = [(TOKENIZER.encode(f"\\boxed{{{min(row + 1, solved)}}}"), False) for row in range(8) for _ in "ab"]
-        monkeypatch.setattr(TransformersSampler, "sample", lambda *_: answers)
+        answers = [[*TOKENIZER.encode(f"\\boxed{{{min(row + 1, solved)}}}"), EOS] for row in range(8) for _ in "ab"]
+        monkeypatch.setattr(InBatches, "__call__", lambda *_: answers)
         evaluate_model(model, problem_file, output_dir=folder, num_samples=2, **options)
         return folder
 

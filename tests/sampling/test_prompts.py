@@ -15,7 +15,7 @@ SHUFFLED = SimpleNamespace(seed=1, shuffle_dataset=True)
 
 
 def skipping(**changes):
-    return Skipping(5, GRESOConfig(use_cpu=True, **changes))
+    return Skipping(range(5), GRESOConfig(use_cpu=True, **changes))
 
 
 @pytest.mark.parametrize(
@@ -66,11 +66,11 @@ def test_round_size(missing, tied, expected):
 
 
 def test_the_stream_covers_each_epoch_and_resumes():
-    stream, resumed = InTurn(7, SHUFFLED), InTurn(7, SHUFFLED)
-    rows = [stream.next_row() for _ in range(17)]
+    stream, resumed = InTurn(range(7), SHUFFLED), InTurn(range(7), SHUFFLED)
+    rows = [stream.next_row()[0] for _ in range(17)]
     assert sorted(rows[:7]) == sorted(rows[7:14]) == list(range(7))
     assert rows[:7] != rows[7:14]
     resumed.load_state_dict(json.loads(json.dumps(stream.state_dict())))
     assert all(resumed.next_row() == stream.next_row() for _ in range(20))
     with pytest.raises(InputError, match=r"7 prompts.*has 8"):
-        InTurn(8, SHUFFLED).load_state_dict(stream.state_dict())
+        InTurn(range(8), SHUFFLED).load_state_dict(stream.state_dict())

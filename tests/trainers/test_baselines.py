@@ -129,7 +129,9 @@ def test_greso_needs_fewer_rollouts_over_several_epochs(tmp_path):
     assert logs[1]["greso/p_hard"] == pytest.approx(0.49)
     assert (
         logs[-1]["greso/skipped_prompts"]
-        == trainers[1].rounds.prompts.epoch * 16 + trainers[1].rounds.prompts.position - trainers[1].rollouts / 4
+        == trainers[1].ledger.rounds.prompts.epoch * 16
+        + trainers[1].ledger.rounds.prompts.position
+        - trainers[1].rollouts / 4
     )
 
 
@@ -189,15 +191,33 @@ def test_a_budget_that_buys_no_batch_says_so(tmp_path, trainer_class):
 
 
 @both
-@pytest.mark.parametrize(
-    ("extra", "cause"),
-    [
-        ({"tools": [len]}, "tools"),
-        ({"environment_factory": dict}, "environment_factory"),
-        ({"train_dataset": prompts_dataset().to_iterable_dataset()}, "IterableDataset"),
-        ({"train_dataset": Dataset.from_dict({"prompt": ["a"], "image": ["b"]})}, "images"),
-    ],
-)
-def test_unsupported_options_are_refused(tmp_path, trainer_class, extra, cause):
-    with pytest.raises(InputError, match=cause):
-        make_trainer(tmp_path, None, trainer_class, extra=extra)
+def test_images_are_refused(tmp_path, trainer_class):
+    data = Dataset.from_dict({"prompt": ["a"], "image": ["b"]})
+    with pytest.raises(InputError, match="images"):
+        make_trainer(tmp_path, None, trainer_class, extra={"train_dataset": data})
+
+
+def on_a_stream(folder, trainer_class, script, **changes):
+    stream = Dataset.from_dict({"prompt": script.prompts}).to_iterable_dataset()
+    return make_trainer(folder, script, trainer_class, extra={"train_dataset": stream}, **changes)
+
+
+@both
+def test_a_stream_gives_the_same_update(tmp_path, trainer_class):
+    change = weight_change(on_a_stream(tmp_path, trainer_class, script := Script(ROUNDS)))
+    assert relative_error(change, reference_change(tiny_model(), kept_groups(script), {})) < 1e-3
+    assert script.generated == list(range(12))
+
+
+def test_greso_knows_a_streams_rows_again_and_resumes(tmp_path):
+    def run(checkpoint):
+        script = Script([RIGHT, WRONG, MIXED, WRONG, ONE] * 2)
+        changes = {"max_steps": 6, "save_strategy": "steps", "save_steps": 3, "shuffle_dataset": True}
+        (trainer := on_a_stream(tmp_path, GRESOTrainer, script, **changes)).train(checkpoint)
+        return trainer.model.lm_head.weight, script.generated
+
+    weights, prompts = run(None)
+    assert sorted(prompts[:10]) == list(range(10)) != prompts[:10]
+    assert max(prompts.count(row) for row in (0, 1, 3)) < min(prompts.count(row) for row in (2, 4))
+    resumed, later = run(str(tmp_path / "checkpoint-3"))
+    assert resumed.equal(weights) and later == prompts[-len(later) :] and len(later) < len(prompts)

@@ -3,6 +3,7 @@
 import copy
 import logging
 import warnings
+from unittest import mock
 
 import pandas as pd
 import pytest
@@ -27,6 +28,7 @@ from tests.support import (
     weight_change,
 )
 from trl_zvp import InputError, MonitoredGRPOTrainer, ZVPConfig, ZVPTrainer, ZVPWarning
+from trl_zvp.heads.table import Head
 
 LOSS_TYPES = ["grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo"]
 
@@ -257,8 +259,15 @@ def test_too_few_prompts_for_a_batch(tmp_path):
         make_trainer(tmp_path, Script([RIGHT] * 3)).train()
 
 
-def test_auto_logs_its_choice(tmp_path, caplog):
+@pytest.mark.parametrize("tuned", [True, False])
+def test_the_path_that_is_logged_is_the_one_that_runs(tmp_path, caplog, tuned):
     with caplog.at_level(logging.INFO, logger="trl_zvp"):
-        assert make_trainer(tmp_path).entropy_backend == "liger"
-    assert "Entropy back end: liger" in caplog.text
-    assert "Backbone: real tokens, each prompt once" in caplog.text
+        trainer = make_trainer(tmp_path, Script(), **{} if tuned else {"entropy_backend": "trl", "pack_tokens": False})
+    rows = []
+    trainer.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: rows.append(len(ids[0])))
+    with mock.patch.object(Head, "__call__", autospec=True, side_effect=Head.__call__) as our_head:
+        trainer.train()
+    assert (
+        our_head.called == tuned == ("Entropy back end: trl" not in caplog.text) == (trainer.entropy_backend == "liger")
+    )
+    assert (set(rows) == {1}) == tuned == ("Backbone: real tokens, each prompt once" in caplog.text)

@@ -1,16 +1,21 @@
 """Every private name of TRL and transformers that the package relies on. An upgrade that changes one fails by name."""
 
+import ast
 import inspect
 import re
 from collections import defaultdict, deque
 
 import pytest
 import torch
+from accelerate.state import AcceleratorState, GradientState, PartialState
 from trl import GRPOConfig, GRPOTrainer
 
 from tests.support import ROOT, TOKENIZER, Script, make_trainer, prompts_dataset, step_logs
-from trl_zvp import ZVPWarning
+from trl_zvp import ComposedTrainer, ZVPWarning
 from trl_zvp.trainers import checks
+from trl_zvp.trainers.hooks.sampling import SamplingHooks
+from trl_zvp.trainers.hooks.storing import StoringHooks
+from trl_zvp.trainers.hooks.training import TrainingHooks
 
 # name: its first parameters
 METHODS = {
@@ -38,11 +43,13 @@ ATTRIBUTES = {
     "_metrics": lambda value: all(isinstance(value[mode], defaultdict) for mode in ("train", "eval")),
     "_logs": lambda value: isinstance(value["extra"]["asked"], deque) and len(value["extra"]["asked"]) == 16,
     "_pending_extra_logs": lambda value: isinstance(value, defaultdict),
+    "_pending_metrics": lambda value: isinstance(value, defaultdict),
     "_tokenizer": lambda value: value is TOKENIZER,
     "_name": lambda value: value == "GRPO",
     "_paper": lambda value: {"title", "id"} <= value.keys(),
     "_tag_names": lambda value: "grpo" in value,
 }
+OTHERS = {"_internal_call", "_n_gpu", "_shared_state"}
 
 
 @pytest.fixture(scope="module")
@@ -84,15 +91,35 @@ def test_the_fused_forward_and_the_choice_of_attention(stock):
     assert stock.model.get_decoder().layers[0].self_attn.config._attn_implementation == "sdpa"
 
 
+def names_in(path):
+    """Attributes, keywords, definitions and texts. However a private name is reached, it is one of these."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        yield from (x for field in ("attr", "arg", "name", "value") if isinstance(x := getattr(node, field, None), str))
+
+
 def test_the_list_is_whole_and_only_the_hooks_use_it(stock):
-    private = {name for name in dir(stock) if re.fullmatch("_[a-z].*", name)}
-    used = {
-        path.name: private & set(re.findall(r"(?:(?:self|trainer|super\(\))\.|def )(_\w+)", path.read_text()))
-        for path in (ROOT / "trl_zvp").rglob("*.py")
-        if "trainer" in path.read_text().lower()
-    }
-    assert used.pop("hooks.py") == {*METHODS, *ATTRIBUTES} - {"save_model"}
-    assert {name: found for name, found in used.items() if found} == {}
+    known = {name for name in [*dir(stock), *dir(stock.args)] if re.fullmatch("_[a-z].*", name)} | OTHERS
+    used = {path: known & set(names_in(path)) for path in (ROOT / "trl_zvp").rglob("*.py")}
+    in_hooks = {name for path, found in used.items() if path.parent.name == "hooks" for name in found}
+    assert in_hooks == {*METHODS, *ATTRIBUTES, *OTHERS} - {"save_model"}
+    assert {path.name: found for path, found in used.items() if found and path.parent.name != "hooks"} == {}
+
+
+def test_accelerates_state_and_the_count_of_gpus(stock):
+    assert all(isinstance(kind._shared_state, dict) for kind in (AcceleratorState, PartialState, GradientState))
+    assert stock.args._n_gpu == stock.args.n_gpu
+
+
+@pytest.mark.parametrize("hooks", [SamplingHooks, TrainingHooks, StoringHooks, ComposedTrainer])
+def test_no_class_reads_a_name_that_only_a_subclass_defines(stock, hooks):
+    """mypy can't tell, as TRL's base class has no types."""
+    read, defined = set(), {*dir(stock), *dir(hooks), "async_loop"}
+    for kind in hooks.__mro__[: hooks.__mro__.index(GRPOTrainer)]:
+        defined |= set(vars(kind).get("__annotations__", ()))  # the parts that it is handed
+        for node in ast.walk(ast.parse(inspect.getsource(kind))):
+            if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) == "self":
+                (defined if isinstance(node.ctx, ast.Store) else read).add(node.attr)
+    assert read - defined == set()
 
 
 def test_an_untested_version_gets_one_warning(tmp_path, monkeypatch):

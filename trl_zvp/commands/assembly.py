@@ -1,20 +1,23 @@
 """Turn a recipe into a trainer. Rewards and data are checked before any model loads."""
 
+import inspect
 import os
+from dataclasses import replace
 from typing import Any
 
 from trl import get_peft_config, get_quantization_config
 
 from trl_zvp.data.context import context_size, require_fit
 from trl_zvp.data.problems import Problems, read_problems
-from trl_zvp.data.templates import Template, settle_template
+from trl_zvp.data.templates import settle_template
 from trl_zvp.errors import InputError
 from trl_zvp.evaluation.benchmarks import read_held_out
-from trl_zvp.evaluation.rewards import RewardModel, Rewards
 from trl_zvp.grading.calls import require_columns
+from trl_zvp.method.judge import correctness_columns
 from trl_zvp.recipe import Recipe
 from trl_zvp.store.loading import load_config, load_model, load_tokenizer
 from trl_zvp.store.saved_models import adapter_base, require_model
+from trl_zvp.task import ROLES, SETTINGS, Task, code_of
 from trl_zvp.trainers import presets
 
 TRAINERS = {
@@ -23,12 +26,25 @@ TRAINERS = {
 }
 
 
-def reward_options(recipe: Recipe) -> dict[str, Any]:
-    """The recipe's rewards, as arguments of `evaluate_model`."""
-    options = {name: getattr(recipe.task, name) for name in ("reward_funcs", "reward_model_name_or_path")}
-    return options | {
-        n: getattr(recipe.args, n) for n in ("reward_weights", "zvp_correctness_reward", "zvp_reward_threshold")
-    }
+def task_options(recipe: Recipe) -> dict[str, Any]:
+    """The recipe's code and its settings, as arguments of `evaluate_model`."""
+    code = {role: getattr(recipe.task, role) or [] for role in ROLES}
+    return code | {name: getattr(recipe.args, name) for name in SETTINGS}
+
+
+def _code(recipe: Recipe) -> Task:
+    """The task as far as it needs no model and no data."""
+    options = task_options(recipe)
+    task = Task(code_of(**{role: options.pop(role) for role in ROLES}), options, from_recipe=True)
+    names, environment = task.reward_names, task.arguments()["environment_factory"]
+    if len(weights := options["reward_weights"] or names) != len(names):
+        raise InputError(f"There are {len(weights)} reward_weights for the reward_funcs {names}.")
+    is_factory = environment and not inspect.isclass(environment)  # TRL will look at what it makes
+    if not (names or is_factory or hasattr(environment, "get_reward")):
+        raise InputError("Nothing gives a reward. Set reward_funcs, or give the environment a get_reward method.")
+    if not environment:  # TRL names an environment's reward
+        correctness_columns(names, options["zvp_correctness_reward"])
+    return task
 
 
 def held_out_options(recipe: Recipe) -> dict[str, Any]:
@@ -50,10 +66,10 @@ class Assembly:
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = task, args, model = recipe
-        self.rewards = Rewards.load(**reward_options(recipe))
+        self.task = _code(recipe)
         self._reading: dict[str, Any] = {
             "seed": args.data_seed or 0,
-            "math_answers": self.rewards.is_math,
+            "math_answers": self.task.is_math,
             "template": task.prompt_template,
         }
         names = ("problem_column", "answer_column", "max_problems", "deduplicate")
@@ -69,11 +85,14 @@ class Assembly:
         self.tokenizer = load_tokenizer(name, revision, args.trust_remote_code)
         self.tokenizer.chat_template = task.chat_template or self.tokenizer.chat_template
         self._context = context_size(load_config(name, revision, args.trust_remote_code))
-        self.template: Template = settle_template(
-            task.prompt_template, self.tokenizer, self.rewards.is_math, task.system_prompt, task.keep_chat_template
+        as_chat = task.keep_chat_template or self.task.is_agent
+        self.template = settle_template(
+            task.prompt_template, self.tokenizer, self.task.is_math, task.system_prompt, as_chat
         )
         self.train_dataset = self._dataset(str(task.dataset_name), train)
         self.eval_dataset = held_out and self._dataset(source, held_out)
+        own_data = {} if self.task.is_math else held_out_options(recipe)
+        self.task = replace(self.task, template=self.template, held_out=own_data)
 
     def _read(self, source: str) -> Problems:
         options = held_out_options(self.recipe)
@@ -84,8 +103,8 @@ class Assembly:
 
     def _dataset(self, source: str, problems: Problems) -> Any:
         data = problems.with_template(self.template)
-        for function, name in zip(self.rewards.functions, self.rewards.names, strict=True):
-            require_columns(function, name, data.column_names)
+        for code in self.task.of_role("reward_funcs"):
+            require_columns(code.value, code.name, data.column_names)
         prompts = zip(problems.rows, data["prompt"][:], strict=True)
         require_fit(source, prompts, self.tokenizer, self.recipe.args.chat_template_kwargs, self._context)
         return data
@@ -100,7 +119,7 @@ class Assembly:
         name, revision = model.model_name_or_path, model.model_revision
         arguments = {
             "model": name,
-            "reward_funcs": [f.name if isinstance(f, RewardModel) else f for f in self.rewards.functions],
+            **self.task.arguments(),
             "args": args,
             "train_dataset": self.train_dataset,
             "eval_dataset": self.eval_dataset,
@@ -125,12 +144,5 @@ class Assembly:
         if task.method not in TRAINERS:
             args.advantage_rule = args.advantage_rule or task.method
         trainer = TRAINERS.get(task.method, presets.MonitoredGRPOTrainer)(**self.arguments())
-        trainer.prompt_template = self.template
-        data = {} if self.rewards.is_math else held_out_options(self.recipe)
-        trainer.task = {
-            "rewards": reward_options(self.recipe),
-            "folder": os.getcwd(),
-            "from_recipe": True,
-            "data": data,
-        }
+        trainer.task = self.task
         return trainer

@@ -8,13 +8,13 @@ from trl_zvp.callbacks.progress import StepLines
 from trl_zvp.config import ZVPConfig
 from trl_zvp.data.arithmetic import arithmetic_problems, last_number_reward
 from trl_zvp.errors import InputError, require_count
-from trl_zvp.store.files import COMMAND, RUN, SETUP
-from trl_zvp.store.saved_models import model_record, require_model, weight_files
+from trl_zvp.store.files import COMMAND, RUN
+from trl_zvp.store.saved_models import require_model, weight_files
+from trl_zvp.store.setup import read_setup
 from trl_zvp.store.writing import sole_writer
 from trl_zvp.trainers.presets import ZVPTrainer
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_REWARDS = [last_number_reward.__name__]
 
 
 class DemoResult(NamedTuple):
@@ -37,14 +37,10 @@ def run_demo(
     require_count("max_steps", max_steps)
     folder = Path(output_dir)
     with sole_writer(folder, "train"):
-        is_a_demo = (
-            not COMMAND.exists(folder)
-            and RUN.exists(folder)
-            and RUN.read(folder)["settings"].get("zvp_entropy_peak") == "running"
-        )
-        if weight_files(folder) and not (
-            is_a_demo and model_record(output_dir, SETUP).get("rewards", _REWARDS) == _REWARDS
-        ):
+        settings = RUN.read(folder)["settings"] if RUN.exists(folder) and not COMMAND.exists(folder) else {}
+        rewards = [code["name"] for code in read_setup(output_dir).get("task", {}).get("code", [])]
+        is_a_demo = settings.get("zvp_entropy_peak") == "running" and rewards in ([], [last_number_reward.__name__])
+        if weight_files(folder) and not is_a_demo:
             raise InputError(f"{folder} holds a model that isn't the demo's. Use another output_dir.")
         return _demo(output_dir, seed, max_steps, held_out, model_name_or_path)
 

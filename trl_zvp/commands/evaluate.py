@@ -5,12 +5,13 @@ from typing import Any
 
 from trl import get_quantization_config
 
-from trl_zvp.commands.assembly import held_out_options, reward_options
+from trl_zvp.commands.assembly import held_out_options, task_options
 from trl_zvp.errors import InputError
 from trl_zvp.evaluation.evaluate import evaluate_model
 from trl_zvp.evaluation.results import print_results
-from trl_zvp.evaluation.rewards import Rewards
 from trl_zvp.recipe import parse_recipe
+from trl_zvp.store.sampling import Sampling
+from trl_zvp.task import JUDGING, REWARDS, Task, code_of
 
 # The options that decide what the rest of a recipe means.
 _RECIPE_KEYS = {
@@ -23,7 +24,8 @@ _RECIPE_KEYS = {
 def evaluate(config: str | None = None, flags: Sequence[str] = (), **options: Any) -> None:
     """`options` are those of `evaluate_model`. They override the recipe, which is `config` with `train`'s `flags`."""
     if config or flags:
-        options = _from_recipe(config, flags, options) | options
+        recipe = _from_recipe(config, flags, options)
+        options = recipe | options | {name: recipe[name] for name in recipe.keys() & {"sampling"}}
     if "model_name_or_path" not in options:
         raise InputError("Give --model_name_or_path, or a recipe with --config.")
     print_results(evaluate_model(**options))
@@ -37,7 +39,7 @@ def _from_recipe(config: str | None, flags: Sequence[str], given: dict[str, Any]
     if "benchmarks" in given:
         options |= {"split": None, "config_name": None, "max_problems": None}
     elif options["benchmarks"] is None:
-        if not config or not Rewards.load(task.reward_funcs, task.reward_model_name_or_path).is_math:
+        if not config or not Task(code_of(reward_funcs=task.reward_funcs)).is_math:
             raise InputError(
                 f"{task.dataset_name} is the training data, and there is no held-out data. Set eval_dataset_name or "
                 "dataset_test_split, or give --benchmarks."
@@ -45,14 +47,15 @@ def _from_recipe(config: str | None, flags: Sequence[str], given: dict[str, Any]
         del options["benchmarks"]
     if not config:  # what no flag names is the run's own
         return options | {"chat_template": task.chat_template, "chat_template_kwargs": args.chat_template_kwargs}
-    options |= {} if "reward_funcs" in given else reward_options(recipe)
+    replaced = (*REWARDS, *JUDGING) if "reward_funcs" in given else ()
+    options |= {name: value for name, value in task_options(recipe).items() if name not in replaced}
+    if given.get("sampling") == "training":
+        options["sampling"] = Sampling.of(vars(args))
     options |= {
         name: getattr(task, name)
         for name in ("prompt_template", "system_prompt", "keep_chat_template", "chat_template")
     }
-    options |= {
-        name: getattr(args, name) for name in ("chat_template_kwargs", "max_completion_length", "trust_remote_code")
-    }
+    options |= {name: getattr(args, name) for name in ("max_completion_length", "trust_remote_code")}
     if "model_name_or_path" not in given:
         options |= {"model_name_or_path": model.model_name_or_path, "model_revision": model.model_revision}
         # Beside the run's own evaluation, and not in the starting model's folder.

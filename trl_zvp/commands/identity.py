@@ -14,9 +14,8 @@ from accelerate import PartialState
 from trl_zvp.choices import METHODS
 from trl_zvp.commands.assembly import Assembly
 from trl_zvp.config import LENGTH, MonitoredGRPOConfig
-from trl_zvp.store.files import COMMAND, Record, changed
-from trl_zvp.store.saved_models import fingerprint, model_file
-from trl_zvp.trainers.saving import data_digest
+from trl_zvp.store.files import COMMAND, Record, changed, describe_change
+from trl_zvp.trainers.description import input_digests
 from trl_zvp.user_code import code_digest
 
 logger = logging.getLogger(__name__)
@@ -32,15 +31,8 @@ def describe(assembly: Assembly) -> Record:
     method = METHODS[task.method].with_settings(args)
     settings = dataclasses.asdict(task) | dataclasses.asdict(model) | args.defining_settings(method)
     settings |= {name: getattr(args, name) for name in LENGTH}
-    name, revision = model.model_name_or_path, model.model_revision
-    config = model_file(name, "adapter_config.json", revision) or model_file(name, "config.json", revision)
-    fingerprints = {
-        "the data": data_digest(assembly.train_dataset),
-        # In the Hub's cache, a file lies in the folder of its commit.
-        "the starting model": fingerprint(name) or (config and config.parent.name),
-        "the reward code": [code_digest(function) for function in assembly.rewards.functions],
-        "the advantage rule's code": code_digest(method.rule),
-    }
+    fingerprints = input_digests(assembly.task, assembly.train_dataset, model.model_name_or_path, model.model_revision)
+    fingerprints["the advantage rule's code"] = code_digest(method.rule)
     settings = {name: value for name, value in settings.items() if name not in _HELD_OUT}
     return json.loads(json.dumps({"settings": settings, "fingerprints": fingerprints, "finished": None}, default=str))
 
@@ -82,5 +74,5 @@ def differences(stored: Record, current: Record) -> dict[str, str]:
     inputs = changed(stored["fingerprints"], current["fingerprints"])
     moved = [name for name, what in PATHS.items() if what in stored["fingerprints"] and what not in inputs]
     names = [name for name in changed(before, now) if name not in (*LENGTH, *moved)]
-    found = {name: f"{name} was {before[name]!r:.80}, is now {now[name]!r:.80}" for name in names}
+    found = {name: describe_change(name, before, now) for name in names}
     return found | {what: f"{what} has changed" for what in inputs}

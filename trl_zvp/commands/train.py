@@ -17,6 +17,7 @@ from trl_zvp.recipe import Recipe
 from trl_zvp.store import files
 from trl_zvp.store.checkpoints import checkpoint_fault, last_whole_checkpoint
 from trl_zvp.store.files import COMMAND, Record
+from trl_zvp.store.sampling import Sampling
 from trl_zvp.store.saved_models import weight_files
 from trl_zvp.store.writing import sole_writer
 from trl_zvp.trainers.presets import MonitoredGRPOTrainer
@@ -75,10 +76,10 @@ def train(recipe: Recipe) -> MonitoredGRPOTrainer:
         trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
         if trainer.eval_dataset is not None and args.eval_strategy == "no":
             trainer.evaluate()
+            logger.info("The held-out scores are from %s.", Sampling.of(vars(args)))
             trainer.save_state()
         logger.info("Saving the model in %s.", run)
-        trainer.save_model(_internal_call=True)
-        trainer.create_model_card(model_name=Path(args.hub_model_id or run).name)
+        trainer.save_without_pushing()
         if args.should_save:
             COMMAND.write(run, current | {"finished": trainer.state.global_step})
         if args.push_to_hub:

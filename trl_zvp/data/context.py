@@ -5,6 +5,7 @@ from typing import Any
 
 from trl_zvp.errors import InputError
 
+LONGEST_PROMPT = 1_000_000  # characters
 _TEMPLATE_TOKENS = 4096  # more than a chat template adds
 
 
@@ -32,7 +33,13 @@ def require_fit(
     size: int | None,
 ) -> None:
     """Raise if one of the numbered `prompts` leaves no room for a response."""
-    for row, prompt in prompts if size else ():
+    most = max(LONGEST_PROMPT, 8 * (size or 0))
+    for row, prompt in prompts:
+        if (characters := len(str(prompt))) > most:  # tokenising it would take minutes and gigabytes
+            raise InputError(
+                f"{source}, row {row + 1}: its prompt has {characters:,} characters, and the limit is {most:,}. "
+                "Shorten or remove that row."
+            )
         is_text = isinstance(prompt, str) or all(isinstance(message.get("content"), str) for message in prompt)
         # A token holds a byte or more, so few prompts need to be tokenised.
         may_not_fit = size and is_text and len(str(prompt).encode(errors="replace")) + _TEMPLATE_TOKENS >= size

@@ -93,18 +93,7 @@ def load_problems(
         math_answers: `False` for other tasks: answers are then optional, and text, lists and objects stay as
             written.
     """
-    return read_problems(
-        source,
-        template=resolve_template(template),
-        split=split,
-        config_name=config_name,
-        problem_column=problem_column,
-        answer_column=answer_column,
-        max_problems=max_problems,
-        seed=seed,
-        deduplicate=deduplicate,
-        math_answers=math_answers,
-    ).with_template(template)
+    return read_problems(**locals() | {"template": resolve_template(template)}).with_template(template)
 
 
 def read_problems(
@@ -131,6 +120,8 @@ def read_problems(
         require_count("max_problems", max_problems)
     if isinstance(source, Dataset):
         opened, name = Source(source.with_format(None)), "The data set"
+    elif not isinstance(source, str | os.PathLike):
+        raise InputError(f"Give a file, a name or a datasets.Dataset, not a {type(source).__name__}.")
     else:
         name, wanted = os.fspath(source), [problem_column] if problem_column else [] if "problem" in fields else fields
         opened = open_source(name, split, default_splits, config_name, lambda row: is_header(row, wanted))

@@ -108,7 +108,7 @@ def make_prompt(problem: str | Messages, template: Template, values: Mapping[str
     # Ready-made messages carry their own instructions, which the built-in templates would contradict.
     if template == TEMPLATES["raw"] or template in _BUILT_IN_TURNS:
         return problem
-    text = "\n\n".join(message["content"] for message in problem)
+    text = text_of(problem)
     prompt = text + "\n" if template == TEMPLATES["base"] else make_prompt(text, template, values)
     if isinstance(prompt, str) or prompt[0]["role"] != "system" or template[1:] not in _BUILT_IN_TURNS:
         return prompt
@@ -116,6 +116,11 @@ def make_prompt(problem: str | Messages, template: Template, values: Mapping[str
         return [prompt[0], *problem]
     # Many chat templates refuse a second system message.
     return [{**problem[0], "content": f"{prompt[0]['content']}\n\n{problem[0]['content']}"}, *problem[1:]]
+
+
+def text_of(prompt: Template) -> str:
+    """All the words of a prompt or template."""
+    return "\n\n".join(_texts(prompt))
 
 
 def _texts(template: Template) -> list[str]:

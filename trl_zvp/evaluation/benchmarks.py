@@ -4,15 +4,19 @@ import hashlib
 import json
 import logging
 import os
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from trl_zvp.data.problems import Problems, read_problems
 from trl_zvp.data.sources import hub_source
-from trl_zvp.data.templates import Template, template_fields
+from trl_zvp.data.templates import TEMPLATES, Template, settle_template, template_fields, text_of
 from trl_zvp.errors import InputError
+from trl_zvp.store.files import Record
+from trl_zvp.task import Task
 
 logger = logging.getLogger(__name__)
 
@@ -41,9 +45,9 @@ class Benchmark:
     record: dict[str, Any]
 
     @classmethod
-    def of(cls, source: Source, problems: Problems, template: Template, with_columns: bool) -> "Benchmark":
-        """`with_columns` says that the rewards may read any column."""
-        examples = list(problems.with_template(template))
+    def of(cls, source: Source, problems: Problems, template: Template, task: Task, examples: Any = None) -> Self:
+        examples = examples or list(problems.with_template(template))
+        with_columns = task.reward_names != ["math_reward"] or task.settings.get("zvp_reward_threshold") is not None
         content: list[Any] = [problems.rows, problems.problems, problems.solutions]
         if with_columns or template_fields(template) != ["problem"]:
             content.append(examples)
@@ -75,10 +79,42 @@ class Benchmark:
         return ["/".join(parts[-depth:]) for depth in range(1, min(len(parts), 3) + 1)] + [path.name, str(path)]
 
 
+def read_benchmarks(
+    sources: list[Source], reading: Record, task: Task, tokenizer: Any, given: Template | None, *wrapping: Any
+) -> tuple[Template, list[Benchmark]]:
+    """The template in use, and the problems. `wrapping` is the system prompt, and whether to keep the chat template."""
+    if not (given or any(wrapping)) and all(ready := [_as_written(source, task, reading) for source in sources]):
+        return task.template or TEMPLATES["raw"], list(filter(None, ready))
+    template = given or task.template
+    if template and not (given or task.from_recipe) and "problem" not in template_fields(template):
+        try:  # one that was worked out from a script's data may name columns that only that data has
+            read_held_out(sources[0], math_answers=False, template=template, **reading)
+        except InputError:
+            template = None
+    if not template and task.settings:
+        logger.warning("The run has no prompt template for this data, so the default is used. See --prompt_template.")
+    template = template or "auto"
+    read = [read_held_out(source, math_answers=task.is_math, template=template, **reading) for source in sources]
+    template = settle_template(template, tokenizer, task.is_math, wrapping[0], wrapping[1] or task.is_agent)
+    return template, [Benchmark.of(*pair, template, task) for pair in zip(sources, read, strict=True)]
+
+
+def _as_written(source: Source, task: Task, reading: Record) -> Benchmark | None:
+    """A source with the columns of a script's training data, and prompts in the same form, needs no template."""
+    with suppress(InputError, KeyError):
+        if task.columns:
+            problems = read_held_out(source, math_answers=task.is_math, template="{prompt}", **reading)
+            rows = problems.with_template("{prompt}")
+            sources = {name: f"original_{name}" if f"original_{name}" in rows[0] else name for name in task.columns}
+            examples = [{name: row[own] for name, own in sources.items()} for row in rows]
+            wording = re.split(r"\{[^{}]*\}", text_of(task.template or ""))
+            if len(set(sources.values())) == len(sources) and all(w in text_of(examples[0]["prompt"]) for w in wording):
+                return Benchmark.of(source, problems, "{prompt}", task, examples)
+    return None
+
+
 def by_name(benchmarks: Sequence[Benchmark], stored: dict[str, dict[str, Any]]) -> dict[str, Benchmark]:
     """Give each the shortest name that no other source has, here or among those `stored` in the folder."""
-    if not benchmarks:
-        raise InputError("Name at least one benchmark.")
     named = {}
     for benchmark in benchmarks:
         own = benchmark.record

@@ -1,39 +1,46 @@
 """`trl-zvp eval`: Acc@K and Pass@K, or the mean reward, of a model, an adapter or a checkpoint."""
 
+import itertools
 import logging
-import math
 import os
 import warnings
 import zlib
 from collections.abc import Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from tqdm.auto import tqdm
-from transformers import TrainerState
+from transformers import BitsAndBytesConfig, GenerationConfig, set_seed
 
 from trl_zvp.data.context import context_size, encode, require_fit
 from trl_zvp.data.sources import hub_source
-from trl_zvp.data.templates import Template, settle_template, template_fields
+from trl_zvp.data.templates import Template
 from trl_zvp.errors import InputError, ZVPWarning, require_choice, require_count, require_number
-from trl_zvp.evaluation.benchmarks import Benchmark, Source, by_name, read_held_out
+from trl_zvp.evaluation.benchmarks import Benchmark, Source, by_name, read_benchmarks
 from trl_zvp.evaluation.results import summarise
-from trl_zvp.evaluation.rewards import Rewards, trained_rewards
-from trl_zvp.evaluation.samplers import Sampling, TransformersSampler, VLLMSampler, stop_ids
-from trl_zvp.grading.extract import opens_think
-from trl_zvp.grading.reward import grade_answers
-from trl_zvp.store.files import RESULTS, SETUP, TEMPLATE
-from trl_zvp.store.loading import load_config, load_tokenizer
+from trl_zvp.evaluation.samplers import InBatches, Limits, VLLMEngine
+from trl_zvp.evaluation.scorer import as_samples, build_scorer, judged_again, state_of
+from trl_zvp.evaluation.trained_task import task_for, training_sampling
+from trl_zvp.grading.reward import math_reward
+from trl_zvp.store.files import RESULTS, Record
+from trl_zvp.store.loading import end_tokens, keep_4_bit_layout, load_config, load_model, load_tokenizer
 from trl_zvp.store.sample_log import SampleLog, stored_benchmarks
-from trl_zvp.store.saved_models import fingerprint, model_record, require_model, saved_update
-from trl_zvp.store.task import local_task
+from trl_zvp.store.sampling import Sampling
+from trl_zvp.store.saved_models import fingerprint, require_model, saved_update
+from trl_zvp.store.setup import read_setup
 from trl_zvp.store.writing import sole_writer
+from trl_zvp.task import JUDGING, REWARDS, ROLES, SETTINGS, Task
+from trl_zvp.trainers.generation import Engine, without_adapter
+from trl_zvp.trainers.hooks.sampling import SamplingHooks, by_itself
 
 logger = logging.getLogger(__name__)
 
 PAPER_BENCHMARKS = ("minerva", "amc23", "math500", "aime24", "aime25", "olympiadbench")
 _FOUR_BITS = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
+# Objects of their own, so that a default can be told from an equal value that the caller gave.
+_PAPER = {name: type("Default", (type(x),), {})(x) for name, x in list(asdict(Sampling()).items())[:4]}
 
 
 def evaluate_model(
@@ -41,10 +48,10 @@ def evaluate_model(
     benchmarks: Source | Sequence[Source] = PAPER_BENCHMARKS,
     *,
     output_dir: Source | None = None,
-    num_samples: int = 8,
-    temperature: float = 1.0,
-    top_p: float = 0.7,
-    max_completion_length: int = 4096,
+    num_samples: int = _PAPER["num_samples"],
+    temperature: float = _PAPER["temperature"],
+    top_p: float = _PAPER["top_p"],
+    max_completion_length: int = _PAPER["max_completion_length"],
     prompt_template: Template | None = None,
     problem_column: str | None = None,
     answer_column: str | None = None,
@@ -68,13 +75,17 @@ def evaluate_model(
     load_in_4bit: bool | dict[str, Any] | None = None,
     model_revision: str | None = None,
     trust_remote_code: bool = False,
+    sampling: str | Sampling = "paper",
+    tools: Any = None,
+    environment_factory: Any = None,
+    max_tool_calling_iterations: int | None = None,
 ) -> dict[str, Any]:
     """Sample, score, and write `samples.jsonl` and `results.json`. Returns the latter's content.
 
-    The prompt and the rewards are by default those that the model trained with. Called again with the same
+    The prompt, the rewards and the tools are by default those that the model trained with. Called again with the same
     `output_dir` and settings, it goes on where it stopped. docs/evaluation.md explains each argument.
     """
-    model = os.fspath(model_name_or_path)
+    given, model = dict(locals()), os.fspath(model_name_or_path)
     batch_size = (512 if use_vllm else 32) if batch_size is None else batch_size
     # vLLM's worker can't start once this process has asked for CUDA.
     dtype = dtype or ("auto" if use_vllm or torch.accelerator.is_available() else "float32")
@@ -85,155 +96,127 @@ def evaluate_model(
     require_number("temperature", temperature, low=0)
     require_number("top_p", top_p, 1e-6, 1)
     require_model(model, model_revision)
+    setup, is_local = read_setup(model, model_revision), Path(model).is_dir()
+    folder = Path(output_dir or (Path(model, "eval") if is_local else Path("runs", Path(model).name, "eval")))
+    if not isinstance(sampling, Sampling):
+        require_choice("sampling", sampling, ("paper", "training"))
+        sampling = Sampling() if sampling == "paper" else training_sampling(model, setup, use_vllm)
+    sampling = replace(sampling, **{name: given[name] for name in _PAPER if given[name] is not _PAPER[name]})
 
-    reading: dict[str, Any] = {
-        "split": split,
-        "problem_column": problem_column,
-        "answer_column": answer_column,
-        "config_name": config_name,
+    task = Task.from_setup(setup)
+    reading = {
+        name: given[name] for name in ("split", "problem_column", "answer_column", "config_name", "max_problems")
     }
-    sources, reading = _sources(model, benchmarks, reading | {"max_problems": max_problems})
-    tokenizer, trained = load_tokenizer(model, model_revision, trust_remote_code), model_record(model, TEMPLATE)
+    sources, reading = _sources(model, task, benchmarks, reading)
+    on_mathematics = all(hub_source(os.fspath(source)) for source in sources)
+    task = task_for(model, task, {name: given[name] for name in (*ROLES, *SETTINGS)}, on_mathematics, folder)
+    tokenizer = load_tokenizer(model, model_revision, trust_remote_code)
     tokenizer.chat_template = chat_template or tokenizer.chat_template
-    reading["template"] = prompt_template or _trained_template(model, trained, sources[0], reading)
-    if reward_funcs or reward_model_name_or_path:
-        rewards = Rewards.load(reward_funcs, reward_model_name_or_path, reward_weights)
-    elif all(hub_source(os.fspath(source)) for source in sources):
-        logger.info("Scoring with math_reward, as these benchmarks are mathematics.")
-        rewards = Rewards.load("math_reward")
-    else:
-        rewards = trained_rewards(model, lambda: _columns(sources[0], reading))
-    rewards.correctness = zvp_correctness_reward or rewards.correctness
-    rewards.threshold = rewards.threshold if zvp_reward_threshold is None else zvp_reward_threshold
-    template = settle_template(reading["template"], tokenizer, rewards.is_math, system_prompt, keep_chat_template)
-    data = [
-        Benchmark.of(
-            source, read_held_out(source, math_answers=rewards.is_math, **reading), template, not rewards.is_only_math
-        )
-        for source in sources
-    ]
+    template, data = read_benchmarks(
+        sources, reading, task, tokenizer, prompt_template, system_prompt, keep_chat_template
+    )
 
-    chat_options = trained.get("chat_template_kwargs", {}) if chat_template_kwargs is None else chat_template_kwargs
+    chat_options = task.settings.get("chat_template_kwargs") or {}
     context = context_size(load_config(model, model_revision, trust_remote_code))
     for each in data:
         prompts = zip(each.problems.rows, (example["prompt"] for example in each.examples), strict=True)
         require_fit(each.source, prompts, tokenizer, chat_options, context)
+    is_chat = any(not isinstance(each.examples[0]["prompt"], str) for each in data)
+    endings = task.end_tokens or end_tokens(model, model_revision, tokenizer, is_chat)
+    limits = Limits(sampling.max_completion_length, context, endings, task.stop_strings)
     quantization = _FOUR_BITS if load_in_4bit is True else load_in_4bit or None
-    if load_in_4bit is None:
-        quantization = model_record(model, SETUP).get("quantization")
-    is_local = Path(model).is_dir()
-    settings = {
-        "model": str(Path(model).resolve()) if is_local else model,
-        "weights": fingerprint(model),
-        "model_revision": model_revision,
-        "num_samples": num_samples,
-        "temperature": temperature,
-        "top_p": top_p,
-        "max_completion_length": max_completion_length,
-        "prompt_template": template,
-        "chat_template": chat_template,
-        "chat_template_kwargs": chat_options,
-        "seed": seed,
-        "dtype": dtype,
-        "use_vllm": use_vllm,
-        "quantization": quantization,
-        **rewards.describe(),
-    }
-    folder = Path(output_dir or (Path(model, "eval") if is_local else Path("runs", Path(model).name, "eval")))
-    with sole_writer(folder, "eval"):
+    quantization = setup.get("quantization") if load_in_4bit is None else quantization
+    loading: Record = {"dtype": dtype, "revision": model_revision, "trust_remote_code": trust_remote_code}
+    if quantization:
+        half = {"bnb_4bit_compute_dtype": "bfloat16" if dtype == "auto" else dtype}
+        loading["quantization_config"] = BitsAndBytesConfig.from_dict(half | quantization)
+    settings: Record = {"model": str(Path(model).resolve()) if is_local else model, "weights": fingerprint(model)}
+    settings |= {name: given[name] for name in ("model_revision", "chat_template", "seed", "use_vllm")}
+    settings |= {"prompt_template": template, "chat_template_kwargs": chat_options, "dtype": dtype}
+    settings |= {"quantization": quantization, **asdict(sampling), **_describe(task)}
+
+    with sole_writer(folder, "eval"), by_itself():
         named = by_name(data, stored_benchmarks(folder))
-        todo = []
-        for name, each in named.items():
-            tokens = [encode(example["prompt"], tokenizer, chat_options) for example in each.examples]
-            each.record["shortened"] = sum(len(ids) + max_completion_length > (context or math.inf) for ids in tokens)
-            if each.record["shortened"]:
-                warnings.warn(
-                    f"{name}: for {each.record['shortened']} of {len(tokens)} problems the model's context of "
-                    f"{context:,} tokens leaves less than max_completion_length, so their limit is lower.",
-                    ZVPWarning,
-                    stacklevel=2,
-                )
-            todo += [(name, *problem) for problem in zip(each.problems.rows, tokens, each.examples, strict=True)]
+        longest = max(_note_short_limits(name, each, limits, tokenizer, chat_options) for name, each in named.items())
         log = SampleLog(folder, settings, {name: each.record for name, each in named.items()})
-        total, todo = len(todo), [problem for problem in todo if problem[1] not in log.samples[problem[0]]]
-        if todo:
-            stops = stop_ids(tokenizer, isinstance(template, list))
-            sampling = Sampling(temperature, top_p, max_completion_length, stops, context)
-            loading = {"dtype": dtype, "revision": model_revision, "trust_remote_code": trust_remote_code}
-            if use_vllm:
-                longest = max(len(problem[2]) for problem in todo)
-                sampler: Any = VLLMSampler(model, sampling, loading, quantization, longest, vllm_gpu_memory_utilization)
-            else:
-                sampler = TransformersSampler(model, sampling, loading, quantization, tokenizer, batch_size)
-            step = max(batch_size // num_samples, 1)
-            with tqdm(total=total, initial=total - len(todo), desc="Evaluating", unit="problem") as progress:
-                for start in range(0, len(todo), step):
-                    log.add(_sample(sampler, tokenizer, rewards, todo[start : start + step], num_samples, seed))
-                    progress.update(len(todo[start : start + step]))
-        summary = summarise(log.finished(), log.benchmarks, num_samples, rewards.threshold is not None)
+        problems = [(name, *p) for name, b in named.items() for p in zip(b.problems.rows, b.examples, strict=True)]
+        todo = [problem for problem in problems if problem[1] not in log.samples[problem[0]]]
+        loaded = None
+        engine: Engine = InBatches(limits, batch_size, tokenizer)
+        if todo and use_vllm:
+            # The descriptions of tools, and an environment's first words, come on top of a prompt.
+            longest += limits.tokens + 8192 * task.is_agent
+            engine = VLLMEngine(model, sampling, limits, loading, longest, vllm_gpu_memory_utilization)
+        elif todo:
+            keep_4_bit_layout(loaded := load_model(model, **loading))
+            if given["sampling"] == "paper":  # `generate` fills unset values from the model's own config
+                loaded.generation_config = without_adapter(loaded).generation_config = GenerationConfig()
+        scorer = build_scorer(task, sampling, limits, loaded, engine, tokenizer, folder)
+        scorer.state = state_of(model, setup)
+        step = max(batch_size // sampling.num_samples, 1)
+        with tqdm(total=len(problems), initial=len(problems) - len(todo), desc="Evaluating", unit="problem") as bar:
+            for start in range(0, len(todo), step):
+                log.add(_sample(scorer, todo[start : start + step], seed, settings["reward_details"] is None))
+                bar.update(len(todo[start : start + step]))
+
+        finished = {name: dict(sorted(groups.items())) for name, groups in log.finished().items()}
+        judged = judged_again(scorer, [group for groups in finished.values() for group in groups.values()])
+        log.rewrite()
+        summary = summarise(finished, judged, log.benchmarks, scorer.judge.is_right_or_wrong(judged))
         RESULTS.write(folder, {"settings": settings, "update": saved_update(Path(model)), **summary})
         return RESULTS.read(folder)
 
 
-def _sources(model: str, benchmarks: Any, reading: dict[str, Any]) -> tuple[list[Source], dict[str, Any]]:
+def _sources(model: str, task: Task, benchmarks: Any, reading: Record) -> tuple[list[Source], Record]:
     """A run on another task than mathematics brings its own held-out data and the names of its columns."""
-    own = dict((local_task(model) or {}).get("data") or {})
+    own = dict(task.held_out)
     held_out = own.pop("benchmarks", None)
-    if own and benchmarks is PAPER_BENCHMARKS:
+    if benchmarks is PAPER_BENCHMARKS and (own or (task.is_agent and not task.is_math)):
         if held_out is None:
             raise InputError(f"{model} was trained on a task without held-out data. Give that with --benchmarks.")
         benchmarks = held_out
     else:
         own = {name: value for name, value in own.items() if name.endswith("_column")}
-    sources = [benchmarks] if isinstance(benchmarks, str | os.PathLike) else list(benchmarks)
+    sources = list(benchmarks) if isinstance(benchmarks, list | tuple) else [benchmarks]
+    if not sources or not all(isinstance(source, str | os.PathLike) for source in sources):
+        raise InputError("Name at least one benchmark. Each is a file, a folder or a name, not a data set in memory.")
     return sources, own | {name: value for name, value in reading.items() if value is not None}
 
 
-def _trained_template(model: str, trained: dict[str, Any], source: Source, reading: dict[str, Any]) -> Template:
-    """A template that was worked out from a script's data may name columns that only that data has."""
-    template = trained.get("template")
-    if template and "problem" not in template_fields(template) and not (local_task(model) or {}).get("from_recipe"):
-        try:
-            read_held_out(source, math_answers=False, template=template, **reading)
-        except InputError:
-            template = None
-    if not template and model_record(model, SETUP):
-        logger.warning("%s has no prompt template for this data, so the default is used. See --prompt_template.", model)
-    return template or "auto"
+def _describe(task: Task) -> Record:
+    """What the scores depend on."""
+    rewards, agent = task.of_role(*REWARDS), task.of_role("tools", "environment_factory")
+    digests, (weights, correctness, threshold) = task.digests(), map(task.settings.get, JUDGING)
+    tools = [[c.name for c in agent], digests["the tools' code"], task.settings.get("max_tool_calling_iterations")]
+    factories = [code.path[code.path.index("(") :] for code in rewards if code.path and code.path.endswith(")")]
+    details = [digests["the reward code"], factories, weights or [1.0] * len(rewards), correctness, threshold]
+    is_only_math = [code.value for code in task.code] == [math_reward] and threshold is None
+    described = {"rewards": task.reward_names, "reward_details": None if is_only_math else details}
+    return described | {"tools": tools if agent else None}
 
 
-def _columns(source: Source, reading: dict[str, Any]) -> list[str]:
-    problems = read_held_out(source, math_answers=False, **reading)
-    return problems.extras.column_names + ["solution"] * (problems.solutions is not None)
+def _note_short_limits(name: str, benchmark: Benchmark, limits: Limits, tokenizer: Any, chat_options: Record) -> int:
+    """Count the problems whose responses the context shortens. Returns the tokens of the longest prompt."""
+    prompts = [encode(example["prompt"], tokenizer, chat_options) for example in benchmark.examples]
+    benchmark.record["shortened"] = count = sum(limits.room_after(ids) < limits.tokens for ids in prompts)
+    if count:
+        warnings.warn(
+            f"{name}: for {count} of {len(prompts)} problems the model's context of {limits.context:,} tokens leaves "
+            "less than max_completion_length, so their limit is lower.",
+            ZVPWarning,
+            stacklevel=3,
+        )
+    return max(map(len, prompts))
 
 
-def _sample(
-    sampler: Any, tokenizer: Any, rewards: Rewards, problems: list[Any], num_samples: int, seed: int
-) -> list[dict[str, Any]]:
-    names, rows, prompts, examples = zip(*(problem for problem in problems for _ in range(num_samples)), strict=True)
+def _sample(scorer: SamplingHooks, problems: list[Any], seed: int, is_only_math: bool) -> list[Record]:
     # Seeded by its first problem, a batch gives the same samples after a resume.
-    responses = sampler.sample(list(prompts), zlib.crc32(f"{seed}/{names[0]}/{rows[0]}".encode()))
-    tokens = [ids for ids, _ in responses]
-    texts = [tokenizer.decode(ids, skip_special_tokens=True) for ids in tokens]
-    opened = [
-        opens_think(tokenizer.decode(prompt)) and "</think>" not in tokenizer.decode(ids)
-        for prompt, ids in zip(prompts, tokens, strict=False)
-    ]
-    columns = {name: [example.get(name) for example in examples] for name in {name for e in examples for name in e}}
-    if rewards.is_only_math:
-        grades = grade_answers(texts, columns["solution"], opened)
-        scores = [{"extracted_answer": g.answer, "correct": None if g.score is None else g.score == 1} for g in grades]
-    else:
-        asked = columns.pop("prompt")
-        said = [
-            t if isinstance(p, str) else [{"role": "assistant", "content": t}]
-            for p, t in zip(asked, texts, strict=True)
-        ]
-        extras = {"trainer_state": TrainerState(), "log_extra": lambda *_: None, "log_metric": lambda *_: None}
-        extras |= {"prompt_opens_think": opened} if any(opened) else {}
-        scores = rewards(prompts=asked, completions=said, completion_ids=tokens, **columns | extras)
-    return [
-        {"benchmark": names[i], "problem_id": rows[i], "sample": i % num_samples, "completion": texts[i]}
-        | {"solution": examples[i].get("solution"), **score, "length": len(tokens[i]), "truncated": responses[i][1]}
-        for i, score in enumerate(scores)
-    ]
+    set_seed(zlib.crc32(f"{seed}/{problems[0][0]}/{problems[0][1]}".encode()))
+    samples = []
+    for _, alike in itertools.groupby(problems, lambda problem: problem[0]):  # benchmarks differ in their columns
+        names, rows, examples = zip(*alike, strict=True)
+        groups = as_samples(scorer, scorer.roll_out(scorer.responses_to(list(examples))), is_only_math)
+        for row, example, group in zip(rows, examples, groups, strict=True):
+            about = {"benchmark": names[0], "problem_id": row, "solution": example.get("solution")}
+            samples += [about | sample for sample in group]
+    return samples

@@ -14,6 +14,8 @@ from trl_zvp.errors import require_count
 from trl_zvp.evaluation.advice import advise
 from trl_zvp.grading.reward import math_reward
 from trl_zvp.method.groups import GroupKind
+from trl_zvp.store.sampling import Sampling
+from trl_zvp.trainers.checks import require_fitting_data
 from trl_zvp.trainers.presets import MonitoredGRPOTrainer
 
 PROBLEMS = 32
@@ -33,6 +35,7 @@ class ProbeResult:
     accuracy: float
     advice: list[str]
     undecided: float = 0.0
+    sampling: Sampling | None = None
 
     def __str__(self) -> str:
         rows = {
@@ -46,7 +49,7 @@ class ProbeResult:
             "right responses": self.accuracy,
         }
         table = "\n".join(f"  {name:<24}{share:>7.1%}" for name, share in rows.items())
-        return "\n\n".join([f"On {self.problems} problems:\n{table}", *self.advice])
+        return "\n\n".join([f"On {self.problems} problems, with {self.sampling}:\n{table}", *self.advice])
 
 
 def probe_model(
@@ -68,9 +71,13 @@ def probe_model(
         args.output_dir, args.report_to, args.eval_strategy, args.num_generations_eval = scratch, [], "no", None
         args.push_to_hub = args.log_completions = args.sync_ref_model = args.load_best_model_at_end = False
         args.beta, args.dataloader_pin_memory = 0.0, False
-        rows = random.Random(args.seed).sample(range(len(train_dataset)), min(max_problems, len(train_dataset)))
-        data = train_dataset.select(rows)
-        trainer = MonitoredGRPOTrainer(model, reward_funcs, args, data, **trainer_arguments)
+        args.max_steps = args.max_steps if isinstance(train_dataset, Dataset) else max(args.max_steps, 1)
+        trainer = MonitoredGRPOTrainer(model, reward_funcs, args, train_dataset, **trainer_arguments)
+        if isinstance(data := trainer.train_dataset, Dataset):
+            require_fitting_data(trainer, "train_dataset", data)
+            data = data.select(random.Random(args.seed).sample(range(len(data)), min(max_problems, len(data))))
+        else:
+            data = Dataset.from_list(list(data.shuffle(seed=args.seed).take(max_problems)))
         rollouts = trainer.sample_groups(data)
     return ProbeResult(
         problems=len(rollouts),
@@ -83,4 +90,5 @@ def probe_model(
         accuracy=rollouts.accuracy,
         advice=advise(rollouts),
         undecided=rollouts.share(GroupKind.UNDECIDED),
+        sampling=Sampling.of(vars(args)),
     )

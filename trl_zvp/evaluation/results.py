@@ -9,15 +9,18 @@ from rich.table import Table
 from rich.text import Text
 
 from trl_zvp.errors import InputError
-from trl_zvp.method.judge import is_right_or_wrong
-from trl_zvp.method.scores import Estimate, counting_repeats_once, estimate_mean, estimate_share, problem_scores
+from trl_zvp.method.rollouts import Rollouts
+from trl_zvp.method.scores import Estimate, counting_repeats_once, estimate_mean, estimate_share, problem_scores, tally
+from trl_zvp.store.sampling import Sampling
 
 Samples = Mapping[int, list[dict[str, Any]]]  # by problem
 
 
 def scores_by_problem(details: dict[str, Any], k: int) -> dict[str, list[float]]:
     """Each metric's value for each problem of a benchmark."""
-    return problem_scores(details["right"], k) if "right" in details else {"reward": details["mean_rewards"]}
+    if "right" not in details:
+        return {"reward": details["mean_rewards"]}
+    return problem_scores(details["right"], k, details.get("graded"))
 
 
 def estimate(metric: str, benchmarks: list[dict[str, Any]], k: int) -> Estimate:
@@ -28,12 +31,15 @@ def estimate(metric: str, benchmarks: list[dict[str, Any]], k: int) -> Estimate:
 
 
 def summarise(
-    samples: Mapping[str, Samples], records: Mapping[str, Any], k: int, has_threshold: bool
+    samples: Mapping[str, Samples], judged: Rollouts, records: Mapping[str, Any], binary: bool
 ) -> dict[str, Any]:
-    """Scores and 95% intervals for each benchmark. A problem that got no reward is left out."""
-    values = [s.get("reward") for problems in samples.values() for group in problems.values() for s in group]
-    binary = has_threshold or is_right_or_wrong([value for value in values if value is not None])
-    details = {name: _details(name, problems, records[name], binary) for name, problems in samples.items()}
+    """Scores and 95% intervals for each benchmark. `judged` has the groups of all of them, in order."""
+    details, k, first = {}, judged.right.size(1), 0
+    for name, problems in samples.items():
+        details[name] = _details(
+            name, problems, judged.select(slice(first, first + len(problems))), records[name], binary
+        )
+        first += len(problems)
     metrics = list(scores_by_problem(next(iter(details.values())), k))
     scores = {name: {metric: estimate(metric, [d], k) for metric in metrics} for name, d in details.items()}
     means = {metric: estimate(metric, list(details.values()), k) for metric in metrics}
@@ -47,16 +53,16 @@ def summarise(
     }
 
 
-def _details(name: str, problems: Samples, record: dict[str, Any], binary: bool) -> dict[str, Any]:
-    field = "correct" if binary else "reward"
-    graded = {row: [s[field] for s in group] for row, group in sorted(problems.items())}
-    graded = {row: values for row, values in graded.items() if None not in values}
-    if not graded:
+def _details(name: str, problems: Samples, judged: Rollouts, record: dict[str, Any], binary: bool) -> dict[str, Any]:
+    counts, rows = tally(judged), list(problems)
+    if not (graded := [rows[place] for place in counts["places"]]):
         raise InputError(f"{name}: the rewards gave None for every problem, so there is nothing to report.")
     everything = [sample for group in problems.values() for sample in group]
-    details = (
-        {"right": list(map(sum, graded.values()))} if binary else {"mean_rewards": list(map(fmean, graded.values()))}
-    )
+    details: dict[str, Any] = {key: counts[key] for key in (("right", "graded") if binary else ("mean_rewards",))}
+    if binary:
+        details["undecided"] = int(((judged.verdicts == 0) & judged.correctness.isfinite()).sum())
+    if "tool_calls" in everything[0]:
+        details["tool_calls"] = fmean(sample["tool_calls"] for sample in everything)
     if repeats := record.get("repeats"):
         details["distinct"] = [repeats.get(str(row), row) for row in graded]
     each = {
@@ -77,7 +83,8 @@ def print_results(results: dict[str, Any]) -> None:
     k = results["settings"]["num_samples"]
     metrics = ["reward"] if "reward" in results["mean"] else [f"acc@{k}", f"pass@{k}"]
     titles = [f"{'mean reward' if metric == 'reward' else metric.capitalize()} (95%)" for metric in metrics]
-    table = Table("benchmark", "problems", *titles, "cut off", box=None)
+    settings = results["settings"]
+    table = Table("benchmark", "problems", *titles, "cut off", *["tool calls"] * bool(settings["tools"]), box=None)
 
     def cell(metric: str, value: float, low: float, high: float) -> str:
         return (
@@ -89,10 +96,15 @@ def print_results(results: dict[str, Any]) -> None:
     for name, values in results["benchmarks"].items():
         details = results["details"][name]
         shown = [cell(metric, values[metric], *details["intervals"][metric]) for metric in metrics]
-        table.add_row(
-            Text(name), str(len(scores_by_problem(details, k)[metrics[0]])), *shown, f"{details['cut_off']:.0%}"
-        )
+        shown += [f"{details['cut_off']:.0%}", *([f"{details['tool_calls']:.2f}"] if settings["tools"] else [])]
+        table.add_row(Text(name), str(len(scores_by_problem(details, k)[metrics[0]])), *shown)
     table.add_row("mean", "", *(cell(m, results["mean"][m], *results["mean_intervals"][m]) for m in metrics), "")
     Console().print(table)
     splits = [f" Of {name}, the {d['split']} split." for name, d in results["details"].items() if d["split"]]
-    print(f"Scored with {', '.join(results['settings']['rewards'])}.{''.join(splits)}")
+    names = dict.fromkeys([*settings["rewards"], *(name for d in results["details"].values() for name in d["rewards"])])
+    print(f"Sampling: {Sampling.of(settings)}.\nScored with {', '.join(names)}.{''.join(splits)}")
+    if undecided := sum(details.get("undecided", 0) for details in results["details"].values()):
+        print(
+            f"The rewards disagree on {undecided} responses, which count as not right. Name the reward that says right "
+            "or wrong with --zvp_correctness_reward."
+        )

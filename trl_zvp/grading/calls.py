@@ -12,15 +12,11 @@ _NOTE = "This error arose in the reward function "
 _FROM_TRL = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric", "environments")
 
 
-def missing_columns(function: Callable[..., Any], columns: Collection[str]) -> list[str]:
-    """The arguments that `function` needs, and that neither TRL nor the data gives."""
+def require_columns(function: Callable[..., Any], name: str, columns: Collection[str]) -> None:
+    """Raise if `function` needs an argument that neither TRL nor the data gives."""
     parameters = inspect.signature(function).parameters.values()
     needed = [p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
-    return [name for name in needed if name not in (*_FROM_TRL, *columns)]
-
-
-def require_columns(function: Callable[..., Any], name: str, columns: Collection[str]) -> None:
-    if missing := missing_columns(function, columns):
+    if missing := [column for column in needed if column not in (*_FROM_TRL, *columns)]:
         hint = " load_problems makes it from your answers." * (missing[0] == "solution")
         raise InputError(
             f"The reward function {name} needs a column {missing[0]!r}, and the data has "
@@ -56,9 +52,15 @@ def checked(function: Callable[..., Any], name: str, is_async: bool) -> Callable
     return call_async if is_async else call
 
 
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def _numbers(name: str, count: int, result: Any) -> list[Any]:
+    result = _plain(result)
     is_sequence = hasattr(result, "__iter__") and not isinstance(result, str | dict)
-    values = list(result) if is_sequence else [result]
+    rows = map(_plain, result if is_sequence else [result])
+    values = [row[0] if isinstance(row, list) and len(row) == 1 else row for row in rows]  # from the shape (B, 1)
     odd = [
         value for value in values if value is not None and (isinstance(value, str) or not hasattr(value, "__float__"))
     ]

@@ -1,5 +1,6 @@
 """From every function's rewards to judged groups."""
 
+import itertools
 import math
 import re
 from collections.abc import Sequence
@@ -42,7 +43,21 @@ class Judge:
     def __init__(self, names: Sequence[str], weights: Tensor, settings: Any) -> None:
         self.names, self.columns = list(names), correctness_columns(names, settings.zvp_correctness_reward)
         self.seen: dict[str, list[float]] = {}
-        self._weights, self._settings = weights, settings
+        self._weights, self._settings = weights.to("cpu", copy=True), settings
+
+    def weigh_by(self, weights: Tensor) -> None:
+        """A callback may change the trainer's weights. Totals that were seen under the old ones then say nothing."""
+        if not self._weights.equal(weights.to(self._weights)):
+            self._weights = weights.to(self._weights, copy=True)
+            self.seen.pop("total", None)
+
+    def is_right_or_wrong(self, rollouts: Rollouts) -> bool:
+        """Whether an accuracy describes them: there is a threshold, or one value of 1 or more and one of 0 or less."""
+        values = rollouts.correctness[rollouts.correctness.isfinite()].unique().tolist()
+        distinct = {round(value, 6) for value in itertools.chain(values, *self.seen.values())}
+        right, wrong = {value for value in distinct if value >= 1}, {value for value in distinct if value <= 0}
+        is_plain = len(right) <= 1 and len(wrong) <= 1 and distinct == right | wrong
+        return is_plain or self._settings.zvp_reward_threshold is not None
 
     def __call__(self, rewards: Tensor, lengths: Tensor, cut_off: Tensor, remember: bool = True) -> Rollouts:
         """Takes `(groups, responses, functions)` rewards, and the `(groups, responses)` lengths and endings."""
@@ -84,10 +99,3 @@ class Judge:
 def _sum(values: Tensor) -> Tensor:
     """Over the last dimension, and NaN where all are."""
     return values.nansum(dim=-1).masked_fill(values.isnan().all(dim=-1), torch.nan)
-
-
-def is_right_or_wrong(values: Sequence[float]) -> bool:
-    """Whether a reward with these values is plainly one or the other: one value of 1 or more, and one of 0 or less."""
-    distinct = {round(value, 6) for value in values}
-    right, wrong = ({value for value in distinct if test(value)} for test in (lambda v: v >= 1, lambda v: v <= 0))
-    return len(right) <= 1 and len(wrong) <= 1 and distinct == right | wrong

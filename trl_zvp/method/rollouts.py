@@ -3,13 +3,33 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, NamedTuple, Self
 
 import torch
 
 from trl_zvp.method.groups import GroupKind, classify_groups
 
 _PER_RESPONSE = ("correctness", "total", "lengths", "trained_lengths", "cut_off", "verdicts", "rewards")
+
+
+class Episode(NamedTuple):
+    """One response to a prompt, with any tool calls and their results."""
+
+    prompt_ids: list[int]
+    token_ids: list[int]
+    own_tokens: list[int] | None  # 1 where the model wrote the token, 0 where a tool did; `None` without tools
+    completion: Any  # as the rewards saw it: a text, or messages
+    logged: dict[str, Any]  # what the rewards gave to `log_extra`
+    prompt: Any = None  # these two are kept only where TRL is to score the episode later
+    rest: tuple[Any, ...] = ()
+
+    @property
+    def length(self) -> int:
+        return len(self.token_ids) if self.own_tokens is None else sum(self.own_tokens)
+
+    @property
+    def tool_calls(self) -> int:
+        return 0 if isinstance(self.completion, str) else sum(m.get("role") == "tool" for m in self.completion)
 
 
 @dataclass(frozen=True)
@@ -25,15 +45,18 @@ class Rollouts:
     rewards: torch.Tensor  # with a last dimension for the functions
     one_sided: bool = False  # whether a group with one verdict counts as tied even where its rewards differ
     guarded: bool = False  # whether the groups that are `at_risk` go unshaped
+    episodes: Sequence[Sequence[Episode]] = ()  # by group
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
         """The groups of several batches, in order."""
-        return replace(parts[0], **{name: torch.cat([getattr(p, name) for p in parts]) for name in _PER_RESPONSE})  # type: ignore[arg-type]
+        joined: dict[str, Any] = {name: torch.cat([getattr(p, name) for p in parts]) for name in _PER_RESPONSE}
+        return replace(parts[0], episodes=[group for part in parts for group in part.episodes], **joined)
 
     def select(self, groups: torch.Tensor | slice) -> Self:
         """The groups at an index, a mask or a slice."""
-        return replace(self, **{name: getattr(self, name)[groups] for name in _PER_RESPONSE})
+        episodes = [self.episodes[i] for i in torch.arange(len(self))[groups].tolist() if self.episodes]
+        return replace(self, episodes=episodes, **{name: getattr(self, name)[groups] for name in _PER_RESPONSE})
 
     def __len__(self) -> int:
         return len(self.correctness)
@@ -94,8 +117,8 @@ class Rollouts:
 
     @property
     def accuracy(self) -> float:
-        """The share of right responses among those with a reward."""
-        return int(self.right.sum()) / max(int((~self.correctness.isnan()).sum()), 1)
+        """The mean over groups of the share of right responses among those with a reward."""
+        return (self.right.sum(dim=1).double() / self.correctness.isfinite().sum(dim=1)).nanmean().nan_to_num().item()
 
     @property
     def mean_length(self) -> float:

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 from scipy import stats
 
+from trl_zvp.method.rollouts import Rollouts
+
 
 class Estimate(NamedTuple):
     """A mean with its 95% interval."""
@@ -22,11 +24,31 @@ def pass_at_k(samples: int, right: int, k: int) -> float:
     return 1 - math.comb(samples - right, k) / math.comb(samples, k)
 
 
-def problem_scores(right_counts: Sequence[int], samples: int) -> dict[str, list[float]]:
-    """Each problem's `acc@K` and `pass@K` for K = `samples`, and its `pass@k` for each smaller power of two."""
+def problem_scores(right: Sequence[int], samples: int, graded: Sequence[int] | None = None) -> dict[str, list[float]]:
+    """Each problem's `acc@K` and `pass@K` for K = `samples`, and its `pass@k` for each smaller power of two.
+
+    A grader's failure is no wrong answer, so a problem is scored on the `graded` responses that got a reward.
+    """
     ks = [samples, *(2**power for power in range((samples - 1).bit_length()))]
-    scores = {f"acc@{samples}": [right / samples for right in right_counts]}
-    return scores | {f"pass@{k}": [pass_at_k(samples, right, k) for right in right_counts] for k in ks}
+    counts = list(zip(right, graded or [samples] * len(right), strict=True))
+    scores = {f"acc@{samples}": [found / of for found, of in counts]}
+    return scores | {f"pass@{k}": [pass_at_k(of, found, min(k, of)) for found, of in counts] for k in ks}
+
+
+def tally(rollouts: Rollouts) -> dict[str, list[Any]]:
+    """For each problem that got a reward: its place, its `right` and `graded` responses, and their mean reward."""
+    graded = rollouts.correctness.isfinite()
+    means = rollouts.correctness.double().masked_fill(~graded, math.nan).nanmean(dim=1)
+    kept = graded.any(dim=1).nonzero().flatten()
+    columns = {"right": rollouts.right.sum(dim=1), "graded": graded.sum(dim=1), "mean_rewards": means}
+    return {"places": kept.tolist()} | {name: values[kept].tolist() for name, values in columns.items()}
+
+
+def mean_scores(rollouts: Rollouts) -> dict[str, float]:
+    """Acc@K and each Pass@k over the problems."""
+    counts = tally(rollouts)
+    scores = problem_scores(counts["right"], rollouts.right.size(1), counts["graded"])
+    return {name: fmean(values or [0.0]) for name, values in scores.items()}
 
 
 def estimate_share(strata: Sequence[Sequence[float]]) -> Estimate:

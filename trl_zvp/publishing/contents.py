@@ -56,6 +56,8 @@ def pickled_arguments(args: Any) -> bytes:
 
 
 def _without_paths(path: Path) -> Path | bytes:
+    if path.name == SETUP.name:
+        return json.dumps({k: v for k, v in read_json(path).items() if k not in ("local", "signature")}).encode()
     if not path.name.endswith(("config.json", "trainer_state.json")):
         return path
     content = read_json(path)

@@ -1,7 +1,6 @@
 """`trl-zvp export`: merge an adapter into a model that needs neither PEFT nor this package."""
 
 import os
-import shutil
 from pathlib import Path
 
 import torch
@@ -11,9 +10,9 @@ from trl.trainer.utils import create_model_from_path
 
 from trl_zvp.errors import InputError, require_choice
 from trl_zvp.publishing import card
-from trl_zvp.store.files import SETUP, TASK, TEMPLATE
 from trl_zvp.store.loading import load_tokenizer, with_adapter
-from trl_zvp.store.saved_models import adapter_base, model_file, model_record, require_model, weight_files
+from trl_zvp.store.saved_models import adapter_base, model_file, require_model, weight_files
+from trl_zvp.store.setup import read_setup, write_setup
 from trl_zvp.store.writing import naming_a_full_disk, sole_writer
 
 
@@ -36,7 +35,7 @@ def export_model(
         raise InputError(f"{adapter} is a full model, which transformers and vLLM load as it is.")
     if weight_files(folder):
         raise InputError(f"{folder} already holds a model. Use another output_dir.")
-    setup, options = model_record(adapter, SETUP), {}
+    setup, options = read_setup(adapter), {}
     if setup.get("quantization"):
         options["quantization_config"] = BitsAndBytesConfig.from_dict(setup["quantization"])
     with sole_writer(folder, "export"), naming_a_full_disk(str(folder)), torch.no_grad():
@@ -58,14 +57,11 @@ def export_model(
         tokenizer.save_pretrained(folder)
     _copy_records(adapter, folder)
     if setup:
-        SETUP.write(folder, setup | {"quantization": None})
+        write_setup(folder, setup | {"quantization": None})
     return folder
 
 
 def _copy_records(adapter: str, folder: Path) -> None:
-    for name in (TEMPLATE.name, *[TASK.name] * Path(adapter).is_dir()):
-        if path := model_file(adapter, name):
-            shutil.copyfile(path, folder / name)
     readme = model_file(adapter, "README.md")
     model_card = ModelCard.load(readme) if readme else ModelCard("---\ntags: []\n---\n# Model Card for model\n\n")
     model_card.data["library_name"] = "transformers"

@@ -9,6 +9,7 @@ from trl_zvp.method.scores import Estimate, counting_repeats_once, estimate_diff
 from trl_zvp.report.groups import evaluation_settings, other_settings
 from trl_zvp.report.runs import Run
 from trl_zvp.store.files import changed
+from trl_zvp.store.sampling import Sampling
 
 
 class Row(NamedTuple):
@@ -20,6 +21,7 @@ class Row(NamedTuple):
     score: Estimate
     difference: Estimate | None
     verdict: str
+    sampling: Sampling
 
 
 class _Entry(NamedTuple):
@@ -84,4 +86,12 @@ def _rows(title: str, entries: list[_Entry]) -> Iterator[Row]:
                 if others := other_settings(entry.run, baseline.run):
                     verdict += f", but with other {', '.join(others)}"
             score = estimate(metric, entry.details, entry.results["settings"]["num_samples"])
-            yield Row(title, metric.capitalize(), entry.label, score, difference, verdict)
+            yield Row(
+                title,
+                metric.capitalize(),
+                entry.label,
+                score,
+                difference,
+                verdict,
+                Sampling.of(entry.results["settings"]),
+            )

@@ -12,17 +12,10 @@ from trl_zvp.report.runs import Run
 from trl_zvp.report.verdicts import Score, judge_methods
 from trl_zvp.store.files import PLAN, SCORE, changed
 from trl_zvp.store.sample_log import EARLIER_SETTINGS
+from trl_zvp.store.sampling import Sampling
 
 # Scores differ for reasons other than the model when one of these does.
-_EVALUATION = (
-    "num_samples",
-    "temperature",
-    "top_p",
-    "max_completion_length",
-    "prompt_template",
-    "rewards",
-    "reward_details",
-)
+_EVALUATION = (*Sampling.__dataclass_fields__, "prompt_template", "rewards", "reward_details", "tools")
 _OF_METHODS = (
     "seed",
     "method",
@@ -125,6 +118,7 @@ def _from_eval(run: Run) -> tuple[Any, Score] | None:
         sizes = [k * len(details.get("right", ())) for details in results["details"].values()]
         score = {"accuracy": mean.get(f"acc@{k}"), "reward": mean.get("reward", mean.get(f"acc@{k}"))}
         score["resolution"] = 1 / (max(sizes) * len(sizes)) if max(sizes) else 0.0
+        score["sampling"] = str(Sampling.of(results["settings"]))
         return [evaluation_settings(results), sorted(d["digest"] for d in results["details"].values())], score | _costs(
             run
         )
@@ -138,7 +132,7 @@ def _from_logs(run: Run) -> tuple[Any, Score] | None:
         run.record.get("held_out"),
         *(run.setup.get(name) for name in ("temperature", "max_completion_length")),
     ]
-    return (basis, {"accuracy": fmean(logged.values())} | _costs(run)) if logged else None
+    return (basis, {"accuracy": fmean(logged.values()), "sampling": run.sampling} | _costs(run)) if logged else None
 
 
 def _costs(run: Run) -> Score:

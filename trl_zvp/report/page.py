@@ -51,6 +51,7 @@ def write_report(runs: Sequence[str | os.PathLike[str]], output_dir: str | os.Pa
         groups=groups,
         has_seeds=any(len(group.runs) > 1 for group in groups),
         has_held_out=any(run.held_out() for run in loaded),
+        sampling=comparison and comparison["sampling"],
         table=comparison and table_rows(comparison),
         sentences=list(sentences(comparison)) if comparison else [],
         flagged={label: changes for label, changes in flagged.items() if changes},

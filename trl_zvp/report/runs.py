@@ -10,6 +10,7 @@ from typing import Any
 
 from trl_zvp.errors import InputError
 from trl_zvp.store.files import COMMAND, PLAN, RUN, SCORE, read_json, stored_results
+from trl_zvp.store.sampling import Sampling
 from trl_zvp.store.saved_models import fingerprint
 
 _HELD_OUT = re.compile(r"eval_(.*_)?((acc|pass)@\d+|reward)")
@@ -37,6 +38,11 @@ class Run:
             return self.record.get("setup", self.record.get("settings", {}))
         settings = COMMAND.read(self.folder)["settings"]
         return {"model" if name == "model_name_or_path" else name: value for name, value in settings.items()}
+
+    @property
+    def sampling(self) -> str:
+        """How its held-out scores from training were sampled, where its record says so."""
+        return str(Sampling.of(self.record["sampling"])) if "sampling" in self.record else ""
 
     @cached_property
     def _weights(self) -> str | None:

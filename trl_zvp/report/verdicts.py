@@ -31,7 +31,14 @@ def judge_methods(runs: Mapping[str, Mapping[int, Score]], start: Score | None =
             "cost": {cost: fmean(values) if values else None for cost, values in costs.items()},
             "failed": {str(seed): score["failed"] for seed, score in sorted(runs[name].items()) if "failed" in score},
         }
-    return {"metric": key, "start": start and start[key], "baseline": baseline, "methods": methods}
+    sampling = "; ".join(dict.fromkeys(score["sampling"] for score in everything if score and score.get("sampling")))
+    return {
+        "metric": key,
+        "start": start and start[key],
+        "baseline": baseline,
+        "methods": methods,
+        "sampling": sampling,
+    }
 
 
 def _show(value: float | None, metric: str, sign: str = "") -> str:
@@ -100,4 +107,4 @@ def print_comparison(comparison: dict[str, Any]) -> None:
         table.add_row(*map(Text, row))
     console.width = max(console.width, 110)
     console.print(table)
-    print("", *sentences(comparison), sep="\n")
+    print(f"Sampling: {comparison['sampling'] or 'that of training'}.", "", *sentences(comparison), sep="\n")

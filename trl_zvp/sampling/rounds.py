@@ -25,7 +25,7 @@ class Rounds:
     admit: Callable[[Tensor, bool], Tensor]
     settings: Any
 
-    def fill(self, roll_out: Callable[[list[int]], Rollouts], spent: int) -> tuple[Rollouts, Tensor, dict[str, float]]:
+    def fill(self, roll_out: Callable[[list[Any]], Rollouts], spent: int) -> tuple[Rollouts, Tensor, dict[str, float]]:
         """All groups that were sampled, the indices of those to train on, and metrics. `spent` counts rollouts."""
         settings, group = self.settings, self.settings.num_generations
         batch = missing = settings.generation_batch_size // group
@@ -36,8 +36,8 @@ class Rounds:
         tied_share = 0.0
         while left > 0:
             size = int(min(unit * math.ceil(self.prompts.round_size(missing, batch, tied_share) / unit), left))
-            rows = [self.prompts.next_row() for _ in range(size)]
-            rounds.append(roll_out(rows))
+            rows, examples = map(list, zip(*(self.prompts.next_row() for _ in range(size)), strict=True))
+            rounds.append(roll_out(examples))
             self.prompts.note_round(rows, rounds[-1])
             left -= size
             sampled = Rollouts.join(rounds)

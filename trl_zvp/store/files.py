@@ -9,6 +9,8 @@ from typing import Any
 from trl_zvp.errors import InputError
 
 Record = dict[str, Any]
+# What these settings were for a record that doesn't have them.
+ADDED: Record = {"tools": None, "environment_factory": None}
 
 
 @dataclass(frozen=True)
@@ -58,8 +60,8 @@ def _nest_settings(settings: Record) -> Record:
 RUN = StoredFile("_run.json")
 COMMAND = StoredFile("_command.json", (_nest_settings,))
 CARD = StoredFile("_card.json")
+SETUP = StoredFile("training_setup.json", (dict,))  # `read_setup` completes version 1 from the next two
 TASK = StoredFile("_task.json")
-SETUP = StoredFile("training_setup.json")
 TEMPLATE = StoredFile("prompt_template.json")
 ROLLOUT_STATE = StoredFile("rollout_state.json")
 EVAL_SETTINGS = StoredFile("eval_settings.json")  # its version is that of samples.jsonl too
@@ -87,12 +89,14 @@ def stored_results(run: Path) -> Iterator[Record]:
 
 def changed(stored: Record, current: Record) -> list[str]:
     """The settings that both have, with different values."""
-    current = json.loads(json.dumps(current))
+    stored, current = stored | {n: v for n, v in ADDED.items() if n not in stored}, json.loads(json.dumps(current))
     return [name for name in stored if name in current and stored[name] != current[name]]
 
 
 def describe_changes(stored: Record, current: Record) -> str:
     """Name the settings that have another value now, or return "" if there is none."""
-    return "; ".join(
-        f"{name} was {stored[name]!r:.80}, is now {current[name]!r:.80}" for name in changed(stored, current)
-    )
+    return "; ".join(describe_change(name, stored, current) for name in changed(stored, current))
+
+
+def describe_change(name: str, stored: Record, current: Record) -> str:
+    return f"{name} was {(ADDED | stored)[name]!r:.80}, is now {current[name]!r:.80}"

@@ -8,6 +8,7 @@ from safetensors import safe_open
 from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase
 from trl.trainer.utils import create_model_from_path
 
+from trl_zvp.store.files import read_json
 from trl_zvp.store.saved_models import adapter_base, model_file
 
 _EMBEDDINGS = re.compile(r"\.(embed_tokens|wte|embed_in|word_embeddings|lm_head)(\.base_layer)?\.weight$")
@@ -39,6 +40,21 @@ def load_model(model: str, *, trainable: bool = False, revision: str | None = No
         return create_model_from_path(model, revision=revision, **kwargs)
     base_model = create_model_from_path(base, **kwargs)
     return with_adapter(base_model, model, revision, trainable, kwargs.get("trust_remote_code", False))
+
+
+def end_tokens(model: str, revision: str | None, tokenizer: Any, chat: bool) -> list[int]:
+    """Those that training would stop at: the tokenizer's, the model's, and the chat template's end of turn."""
+    base = adapter_base(model, revision)
+    files = (
+        model_file(base or model, f"{kind}config.json", None if base else revision) for kind in ("generation_", "")
+    )
+    own = next((read_json(file).get("eos_token_id") for file in files if file), None)
+    ids = [tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])]
+    if chat:
+        turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "\N{SECTION SIGN}"}]
+        ending = tokenizer.apply_chat_template(turns, tokenize=False).rpartition("\N{SECTION SIGN}")[2]
+        ids += set(tokenizer.encode(ending, add_special_tokens=False)[:1]) & tokenizer.added_tokens_decoder.keys()
+    return list(dict.fromkeys(token for token in ids if token is not None))
 
 
 def keep_4_bit_layout(model: Any) -> None:

@@ -2,15 +2,17 @@
 
 import json
 from collections import defaultdict
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from trl_zvp.errors import InputError
 from trl_zvp.store.files import EVAL_SETTINGS, describe_changes
+from trl_zvp.store.sampling import Sampling
 
 # What the settings were before they were stored.
 EARLIER_SETTINGS: dict[str, Any] = dict.fromkeys(["model_revision", "chat_template", "quantization", "reward_details"])
-EARLIER_SETTINGS |= {"rewards": ["math_reward"]}
+EARLIER_SETTINGS |= {"rewards": ["math_reward"], "tools": None} | asdict(Sampling())
 
 
 def stored_benchmarks(folder: Path) -> dict[str, dict[str, Any]]:
@@ -77,7 +79,11 @@ class SampleLog:
                 raise InputError(f"{self._path}, line {number}, is damaged. Delete that line and run again.") from error
         for name, problems in self.samples.items():
             self.samples[name] = {key: group for key, group in problems.items() if len(group) == per_problem}
+        self.rewrite()
+
+    def rewrite(self) -> None:
+        """Make the file hold `samples` as they are now."""
         whole = (sample for problems in self.samples.values() for group in problems.values() for sample in group)
         draft = self._path.with_name("_samples.tmp")
-        draft.write_text("".join(json.dumps(sample) + "\n" for sample in whole), encoding="utf-8")
+        draft.write_text("".join(json.dumps(sample, default=str) + "\n" for sample in whole), encoding="utf-8")
         draft.replace(self._path)

@@ -2,12 +2,11 @@
 
 import hashlib
 from pathlib import Path
-from typing import Any
 
 from transformers.utils import cached_file
 
 from trl_zvp.errors import InputError
-from trl_zvp.store.files import SETUP, StoredFile, read_json
+from trl_zvp.store.files import SETUP, read_json
 
 
 def model_file(model: str, name: str, revision: str | None = None) -> Path | None:
@@ -59,9 +58,3 @@ def fingerprint(model: str) -> str | None:
         with path.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()
-
-
-def model_record(model: str, file: StoredFile) -> dict[str, Any]:
-    """What training stored in that file beside a local or Hub model, or `{}`."""
-    path = model_file(model, file.name)
-    return file.read(path.parent) if path else {}

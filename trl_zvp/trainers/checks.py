@@ -3,18 +3,17 @@
 import functools
 import math
 import warnings
-from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any
 
 import torch
-from datasets import Dataset
+from datasets import Dataset, IterableDataset
 from packaging.specifiers import SpecifierSet
 
+from trl_zvp.choices import Method
 from trl_zvp.data.context import context_size, require_fit
 from trl_zvp.errors import InputError, ZVPWarning
 from trl_zvp.grading.calls import require_columns
-from trl_zvp.method.responses import Responses
 
 TESTED = {"trl": ">=1.16,<1.21", "transformers": ">=5.23,<5.28"}
 
@@ -33,30 +32,33 @@ def warn_of_untested_versions() -> None:
         warnings.warn(message, ZVPWarning, stacklevel=3)
 
 
-def refuse_what_rounds_cant_replay(method: str, arguments: dict[str, Any]) -> None:
-    dataset = arguments.get("train_dataset")
+def require_usable_data(data: Any, args: Any, method: Method) -> None:
+    if data is not None and not isinstance(data, Dataset | IterableDataset):
+        raise InputError(
+            f"train_dataset is a {type(data).__name__}, and TRL takes only the `datasets` library's Dataset or "
+            "IterableDataset. Convert it with datasets.Dataset.from_list(list(data))."
+        )
     unsupported = {
-        "tools": arguments.get("tools"),
-        "environment_factory": arguments.get("environment_factory"),
-        "an IterableDataset, or no train_dataset": not isinstance(dataset, Dataset),
-        "images in train_dataset": {"image", "images"} & set(getattr(dataset, "column_names", None) or ()),
-        "remove_unused_columns=True": arguments["args"].remove_unused_columns,
+        "images in train_dataset": {"image", "images"} & set(getattr(data, "column_names", None) or ()),
+        "remove_unused_columns=True": args.remove_unused_columns,
     }
-    for what in filter(unsupported.get, unsupported):
-        raise InputError(f"The method {method} chooses its own prompts, so it doesn't support {what}. ZVPTrainer does.")
+    for what in filter(unsupported.get, unsupported) if method.has_rounds else ():
+        raise InputError(f"The method {method.name} picks its own prompts, so it doesn't take {what}. ZVPTrainer does.")
 
 
-def require_fitting_data(trainer: Any) -> None:
+def require_fitting_data(trainer: Any, source: str, data: Any) -> None:
     """Before the first rollout: the columns that the rewards need, and prompts that fit the model."""
-    data = trainer.train_dataset
-    if not isinstance(data, Dataset) or trainer.rollout_func or trainer.environment_factories:
-        return  # those add columns and prompts of their own
+    if isinstance(data, dict):
+        for name, part in data.items():
+            require_fitting_data(trainer, f"{source}[{name!r}]", part)
+    if not isinstance(data, Dataset) or not len(data) or trainer.rollout_func:  # that adds columns of its own
+        return
     for function, name in zip(trainer.reward_funcs, trainer.reward_func_names, strict=True):
         if not isinstance(function, torch.nn.Module):
             require_columns(function, name, list(data[0]))
     if data.format["type"] is None and "prompt" in data.column_names:
         size, tokenizer = context_size(trainer.model.config), trainer.text_tokenizer
-        require_fit("train_dataset", enumerate(data["prompt"][:]), tokenizer, trainer.chat_template_kwargs, size)
+        require_fit(source, enumerate(data["prompt"][:]), tokenizer, trainer.chat_template_kwargs, size)
 
 
 def warn_of_a_half_used_batch(args: Any, state: Any) -> None:
@@ -70,22 +72,6 @@ def warn_of_a_half_used_batch(args: Any, state: Any) -> None:
             ZVPWarning,
             stacklevel=2,
         )
-
-
-def checked_advantages(rule: Callable[[Responses], torch.Tensor], batch: Responses) -> torch.Tensor:
-    """A shape that merely broadcasts, or a NaN, would train on in silence."""
-    advantages, name = rule(batch), getattr(rule, "__name__", rule)
-    if not torch.is_tensor(advantages) or advantages.shape not in (batch.mask.shape, batch.mask.shape[:1]):
-        raise InputError(
-            f"The advantage rule {name} returned {getattr(advantages, 'shape', type(advantages).__name__)}. It must "
-            f"return a tensor of shape ({len(batch.mask)},) or {tuple(batch.mask.shape)}."
-        )
-    advantages = advantages.detach().to(batch.grpo)
-    if advantages.ndim == 2:
-        advantages = advantages.where(advantages.isfinite() | (batch.mask != 0), 0.0)
-    if not advantages.isfinite().all():
-        raise InputError(f"The advantage rule {name} returned NaN or infinity. A reward of None reaches it as NaN.")
-    return advantages
 
 
 def warn_of_conflicts(args: Any) -> None:

@@ -2,10 +2,10 @@
 
 import copy
 import json
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from transformers import set_seed
@@ -17,22 +17,24 @@ from trl_zvp.commands.assembly import Assembly
 from trl_zvp.config import LENGTH
 from trl_zvp.errors import InputError
 from trl_zvp.evaluation.benchmarks import read_held_out
-from trl_zvp.method.judge import KNOWN_CORRECTNESS_REWARDS, is_right_or_wrong
+from trl_zvp.method.rollouts import Rollouts
+from trl_zvp.method.scores import tally
 from trl_zvp.recipe import parse_recipe
 from trl_zvp.recipe_keys import unknown
 from trl_zvp.store.checkpoints import last_whole_checkpoint
 from trl_zvp.store.files import SCORE, Record, describe_changes
+from trl_zvp.store.sampling import Sampling
 from trl_zvp.store.saved_models import fingerprint
 from trl_zvp.trainers.checks import require_fitting_data
 from trl_zvp.trainers.composed import ComposedTrainer
-from trl_zvp.trainers.saving import data_digest
+from trl_zvp.trainers.description import data_digest
 from trl_zvp.user_code import code_digest
 
 _UNBOUNDED = 10**9  # updates, where the budget is of seconds
 
 
 @dataclass(frozen=True)
-class Task:
+class Source:
     """A recipe's flags, or a function that builds a trainer, and other held-out problems than theirs."""
 
     flags: list[str]
@@ -80,8 +82,7 @@ class Task:
     def _read(source: str, trainer: ComposedTrainer) -> Any:
         if trainer.prompt_template is None:
             raise InputError("The training prompts follow no template, so give the trainer an eval_dataset instead.")
-        is_math = bool(set(trainer.reward_func_names) & set(KNOWN_CORRECTNESS_REWARDS))
-        problems = read_held_out(source, template=trainer.prompt_template, math_answers=is_math)
+        problems = read_held_out(source, template=trainer.prompt_template, math_answers=trainer.task.is_math)
         return problems.with_template(trainer.prompt_template)
 
     def check(self, methods: dict[str, dict[str, Any]], built: Any = None) -> None:
@@ -111,15 +112,8 @@ class Budget:
 
     def settled(self, trainer: ComposedTrainer) -> "Budget":
         """With the size that the recipe's length gives when no group is dropped."""
-        args = trainer.args
-        updates = args.max_steps
-        if updates <= 0:
-            per_epoch = math.ceil(len(trainer.get_train_dataloader()) / args.gradient_accumulation_steps)
-            updates = math.ceil(args.num_train_epochs * per_epoch)
-        batches = math.ceil(
-            updates * args.gradient_accumulation_steps / (args.steps_per_generation * args.num_iterations)
-        )
-        own = updates if self.kind == "updates" else args.max_rollouts or batches * args.generation_batch_size
+        args, updates = trainer.args, trainer.planned_updates
+        own = updates if self.kind == "updates" else args.max_rollouts or args.rollouts_in(updates)
         return replace(self, size=self.size or own, updates=updates)
 
     def apply(self, args: Any) -> None:
@@ -136,18 +130,19 @@ class Budget:
 
 
 def start(
-    task: Task, methods: dict[str, dict[str, Any]], budget: Budget, folder: Path, stored: Record | None
+    source: Source, methods: dict[str, dict[str, Any]], budget: Budget, folder: Path, stored: Record | None
 ) -> Record:
     """Refuse bad input, and score the starting model unless that is done. Returns what the comparison is made of."""
-    if task.build_trainer is None:  # before the trainer, since a new config resets accelerate's state
-        task.check(methods)
-    trainer, held_out, description = task.build(Method()._asdict() | {"seed": 0, "output_dir": str(folder)})
-    if task.build_trainer is not None:
-        task.check(methods, trainer.args)
+    if source.build_trainer is None:  # before the trainer, since a new config resets accelerate's state
+        source.check(methods)
+    trainer, held_out, description = source.build(Method()._asdict() | {"seed": 0, "output_dir": str(folder)})
+    if source.build_trainer is not None:
+        source.check(methods, trainer.args)
         description = {name: value for name, value in trainer.setup.items() if name != "model"}
         name = trainer.model.config.name_or_path
         description["the starting model"] = fingerprint(name) if name and Path(name).is_dir() else name
-        description["the reward code"] = [code_digest(function) for function in trainer.reward_funcs]
+        description |= trainer.task.digests()
+        description["the reward code"] += ["built in"] * (len(trainer.reward_funcs) - len(trainer.task.reward_names))
     # Only a method that reads one of these shows its value.
     description |= {
         name: getattr(trainer.args, name)
@@ -170,16 +165,16 @@ def start(
         raise InputError(f"{folder.parent} holds another comparison: {changes}. Use another output_dir.")
     budget.apply(copy.copy(trainer.args))
     if not SCORE.exists(folder):
-        require_fitting_data(trainer)
+        require_fitting_data(trainer, "train_dataset", trainer.train_dataset)
         prompts = trainer.args.generation_batch_size // trainer.num_generations
         trainer.sample_groups(trainer.train_dataset.take(min(prompts, 8)))  # a reward that fails does so now
         SCORE.write(folder, _score(trainer, held_out, 0))
     return {"description": (stored or {}) | description, "budget": [budget.kind, budget.size, budget.updates]}
 
 
-def run(task: Task, label: str, settings: dict[str, Any], seed: int, budget: Budget, folder: Path) -> Record:
+def run(source: Source, label: str, settings: dict[str, Any], seed: int, budget: Budget, folder: Path) -> Record:
     """Train one method on one seed, from its last checkpoint if it has one, then save and score it."""
-    trainer, held_out, _ = task.build(settings | {"seed": seed, "output_dir": str(folder), "run_name": folder.name})
+    trainer, held_out, _ = source.build(settings | {"seed": seed, "output_dir": str(folder), "run_name": folder.name})
     budget.apply(trainer.args)
     checkpoint = last_whole_checkpoint(folder, weights_only=trainer.args.save_only_model)
     trainer.add_callback(clock := Clock(checkpoint, budget.size if budget.kind == "seconds" else None))
@@ -198,13 +193,13 @@ def _score(trainer: ComposedTrainer, held_out: dict[str, Any], seed: int) -> Rec
     """Means over the data sets. Methods with one seed draw the same random numbers."""
     set_seed(seed)
     results = [trainer.sample_groups(data) for data in held_out.values()]
-    values = [rollouts.correctness[rollouts.correctness.isfinite()] for rollouts in results]
-    if not all(map(len, values)):
+    tallies = [tally(rollouts) for rollouts in results]
+    if not all(counts["graded"] for counts in tallies):
         raise InputError("The rewards gave None for every held-out problem.")
-    seen = [value for each in values for value in each.unique().tolist()]
-    binary = trainer.args.zvp_reward_threshold is not None or is_right_or_wrong(seen)
+    binary = trainer.judge.is_right_or_wrong(Rollouts.join(results))
     return {
-        "accuracy": sum(rollouts.accuracy for rollouts in results) / len(results) if binary else None,
-        "reward": sum(each.double().mean().item() for each in values) / len(values),
-        "resolution": 1 / (max(map(len, values)) * len(values)) if binary else 0.0,
+        "accuracy": fmean(rollouts.accuracy for rollouts in results) if binary else None,
+        "reward": fmean(fmean(counts["mean_rewards"]) for counts in tallies),
+        "resolution": 1 / (max(sum(counts["graded"]) for counts in tallies) * len(tallies)) if binary else 0.0,
+        "sampling": str(Sampling.of(vars(trainer.args))),
     }

@@ -88,7 +88,7 @@ def compare(
         stored = PLAN.read(folder) if PLAN.exists(folder) else {"description": None, "methods": [], "seeds": []}
         if not PLAN.exists(folder):
             (folder / "start" / SCORE.name).unlink(missing_ok=True)
-        work = job.Task(flags, build_trainer, sources)
+        work = job.Source(flags, build_trainer, sources)
         print("Checking the task and scoring the starting model.", flush=True)
         call = functools.partial(
             job.start, work, chosen, job.Budget(budget, budget_size), folder / "start", stored["description"]

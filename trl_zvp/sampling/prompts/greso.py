@@ -6,7 +6,7 @@ from typing import Any
 
 from trl_zvp.method.groups import GroupKind
 from trl_zvp.method.rollouts import Rollouts
-from trl_zvp.sampling.prompts.in_turn import InTurn
+from trl_zvp.sampling.prompts.in_turn import InTurn, Row
 
 LEAST_EXPLORATION = 0.01
 P_RANGE = (0.05, 0.95)
@@ -16,8 +16,8 @@ OVERSAMPLING = 1.25
 class Skipping(InTurn):
     """Remembers each prompt's run of ties, and skips it the more often the longer that run is."""
 
-    def __init__(self, size: int, settings: Any) -> None:
-        super().__init__(size, settings)
+    def __init__(self, data: Any, settings: Any) -> None:
+        super().__init__(data, settings)
         self.p_easy, self.p_hard, self.skipped = settings.greso_p_easy, settings.greso_p_hard, 0
         self.runs: dict[int, int] = {}  # row: +n after n all-right groups, -n after n all-wrong
         self._past_first_epoch = False
@@ -27,14 +27,14 @@ class Skipping(InTurn):
         run = self.runs.get(row, 0)
         return 1 - max((self.p_easy if run > 0 else self.p_hard) ** abs(run), LEAST_EXPLORATION)
 
-    def next_row(self) -> int:
+    def next_row(self) -> Row:
         # Ends, because no prompt is skipped more than 99 times in 100.
         while True:
-            epoch, row = self.epoch, super().next_row()
+            epoch, (row, example) = self.epoch, super().next_row()
             # The draw depends on nothing else, so all processes and a resumed run agree.
             if random.Random(f"{self.settings.seed}/{epoch}/{row}").random() >= self.skip_probability(row):
                 self._past_first_epoch = epoch > 0
-                return row
+                return row, example
             self.skipped += 1
 
     def round_size(self, missing: int, batch: int, tied_share: float) -> int:

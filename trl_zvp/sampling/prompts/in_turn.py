@@ -1,5 +1,8 @@
 """Every prompt in turn."""
 
+import hashlib
+from collections.abc import Iterator, Sized
+from itertools import islice
 from typing import Any
 
 import torch
@@ -7,23 +10,23 @@ import torch
 from trl_zvp.errors import InputError
 from trl_zvp.method.rollouts import Rollouts
 
+Row = tuple[int, dict[str, Any]]  # a number that is the same in every epoch, and the example
+
 
 class InTurn:
-    """Rows of a data set, epoch after epoch, in the order of TRL's sampler. It is the same on every process."""
+    """Rows of a data set or a stream, epoch after epoch, in TRL's order. It is the same on every process."""
 
     epoch: int
     position: int
-    _order: list[int]
 
-    def __init__(self, size: int, settings: Any) -> None:
-        self.size, self.settings = size, settings
+    def __init__(self, data: Any, settings: Any) -> None:
+        self._data, self.settings = data, settings
+        self.size = len(data) if isinstance(data, Sized) else None
         self._seek(0, 0)
 
-    def next_row(self) -> int:
-        row = self._order[self.position]
-        self.position += 1
-        if self.position == self.size:
-            self.epoch, self.position, self._order = self.epoch + 1, 0, self._next_order()
+    def next_row(self) -> Row:
+        row, self.position = self._upcoming, self.position + 1
+        self._advance()
         return row
 
     def round_size(self, missing: int, batch: int, tied_share: float) -> int:
@@ -44,7 +47,8 @@ class InTurn:
         """A trainer that kept no stream has used as many prompts as it has rolled out."""
         stream = state.get("prompt_stream")
         if stream is None:
-            return self._seek(*divmod(state["rollouts"] // self.settings.num_generations, self.size))
+            used = state["rollouts"] // self.settings.num_generations
+            return self._seek(*divmod(used, self.size or used + 1))
         if stream["size"] != self.size:
             raise InputError(
                 f"The checkpoint was trained on {stream['size']} prompts, and this data set has {self.size}. "
@@ -53,12 +57,26 @@ class InTurn:
         self._seek(stream["epoch"], stream["position"])
 
     def _seek(self, epoch: int, position: int) -> None:
-        self.epoch, self.position = epoch, position
-        self._generator = torch.Generator().manual_seed(self.settings.seed)
-        for _ in range(epoch + 1):
-            self._order = self._next_order()
+        self.epoch, self.position, self._rows = epoch, position, self._epoch_from(epoch, position)
+        self._advance()
 
-    def _next_order(self) -> list[int]:
-        if self.settings.shuffle_dataset:
-            return torch.randperm(self.size, generator=self._generator).tolist()
-        return list(range(self.size))
+    def _advance(self) -> None:
+        if upcoming := next(self._rows, None):
+            self._upcoming: Row = upcoming
+        elif self.position == 0:
+            raise InputError("train_dataset has no rows. A stream must give them again in each epoch.")
+        else:
+            self._seek(self.epoch + 1, 0)
+
+    def _epoch_from(self, epoch: int, position: int) -> Iterator[Row]:
+        seed, shuffles = self.settings.seed, self.settings.shuffle_dataset
+        if self.size is None:
+            stream = self._data.shuffle(seed=seed) if shuffles else self._data.map()  # a copy, with its own epoch
+            stream.set_epoch(epoch)
+            # A shuffled stream doesn't tell a row's place, so a row is known by its content.
+            digests = ((hashlib.sha256(repr(row).encode()), row) for row in islice(stream, position, None))
+            return ((int(digest.hexdigest()[:13], 16), row) for digest, row in digests)
+        order, generator = torch.arange(self.size), torch.Generator().manual_seed(seed)
+        for _ in range((epoch + 1) * shuffles):
+            order = torch.randperm(self.size, generator=generator)
+        return ((row, self._data[row]) for row in order[position:].tolist())

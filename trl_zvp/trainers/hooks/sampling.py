@@ -1,0 +1,175 @@
+"""The one path from rows of data to judged groups. Training, the probe, `eval` and `compare` all take it."""
+
+import copy
+import inspect
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from accelerate.state import AcceleratorState, GradientState, PartialState
+from accelerate.utils import gather_object
+from trl import GRPOTrainer
+from trl.trainer.utils import is_async_callable
+
+from trl_zvp.grading.calls import checked
+from trl_zvp.grading.extract import opens_think
+from trl_zvp.method.judge import Judge
+from trl_zvp.method.rollouts import Episode, Rollouts
+from trl_zvp.trainers.generation import Generation
+from trl_zvp.trainers.hooks.replay import take_row
+
+Examples = list[dict[str, Any]]
+_LOOPS: dict[int, Any] = {}  # by process
+
+
+@contextmanager
+def answering(trainer: Any, **values: Any) -> Iterator[None]:
+    """Give the instance these attributes for the length of one call of TRL's, which offers no other way in."""
+    own = {name: vars(trainer)[name] for name in values if name in vars(trainer)}
+    vars(trainer).update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            delattr(trainer, name)
+        vars(trainer).update(own)
+
+
+@contextmanager
+def by_itself() -> Iterator[None]:
+    """A trainer built within this is one process of its own, and leaves the global state of any other as it was."""
+    with ExitStack() as stack:
+        for state in (AcceleratorState, PartialState, GradientState):
+            stack.enter_context(patch.dict(state._shared_state, clear=True))
+        stack.enter_context(patch.dict(os.environ))
+        for name in filter(re.compile(r"(LOCAL_)?(RANK|WORLD_SIZE)$|ACCELERATE_").match, list(os.environ)):
+            del os.environ[name]
+        yield
+
+
+class _Sampled(Exception):
+    """Leaves TRL's call with the judged groups, before it runs the model on them."""
+
+
+class SamplingHooks(GRPOTrainer):
+    """`GRPOTrainer` as far as judged groups. Its `args` are a `MonitoredGRPOConfig`."""
+
+    def __init__(self, model: Any, reward_funcs: Any, *args: Any, **kwargs: Any) -> None:
+        # TRL adds to the list of rewards, which may be the next trainer's too.
+        super().__init__(model, list(reward_funcs) if isinstance(reward_funcs, list) else reward_funcs, *args, **kwargs)
+        if hasattr(self, "async_loop"):  # a reward's semaphore or client is tied to the first loop that it meets
+            self.async_loop: Any = _LOOPS.setdefault(os.getpid(), self.async_loop)
+        self.judge = Judge(self.reward_func_names, self.reward_weights, self.args)
+        self.generation = Generation(self.model)
+
+    @classmethod
+    def for_scoring(cls, stand_in: Any, model: Any, **arguments: Any) -> "SamplingHooks":
+        """TRL refuses a model that it can't train, so it is given `stand_in`. `model` then takes its place."""
+        arguments["args"]._n_gpu = min(arguments["args"].n_gpu, 1)  # the model is spread over the GPUs, not copied
+        hooks = cls(stand_in, **arguments)
+        hooks.model = hooks.model_wrapped = (stand_in if model is None else model).eval()
+        return hooks
+
+    @property
+    def text_tokenizer(self) -> Any:
+        return self._tokenizer
+
+    @property
+    def end_tokens(self) -> list[int]:
+        """TRL's list lacks those that `generation_kwargs` gives."""
+        given = [(self.args.generation_kwargs or {}).get(name) for name in ("eos_token_id", "stop_token_ids")]
+        lists = (ids if isinstance(ids, list) else [ids] for ids in [self.eos_token_ids, *given])
+        return list(dict.fromkeys(token for ids in lists for token in ids if token is not None))
+
+    @property
+    def group_size(self) -> int:
+        return self.num_generations if self.model.training else self.num_generations_eval
+
+    def responses_to(self, rows: Examples) -> Examples:
+        """This process's share of a group for each row, as TRL shares a batch."""
+        repeated = [row for row in rows for _ in range(self.group_size)]
+        share, first = len(repeated) // self.accelerator.num_processes, self.accelerator.process_index
+        return [copy.deepcopy(row) for row in repeated[first * share : (first + 1) * share]]
+
+    def roll_out(self, examples: Examples) -> Rollouts:
+        """Sample, grade and judge one response for each example, without running the model on them afterwards."""
+        generate, grade = self._generate, self._calculate_rewards
+
+        def sample_and_leave(prompts: list[Any]) -> None:
+            raise _Sampled(self._judged(examples, prompts, generate(prompts), grade, whole=self.model.training))
+
+        # TRL sets up the environments and tools at the start of this method, and nowhere else.
+        try:
+            with answering(self, _generate=sample_and_leave):
+                super()._generate_and_score_completions(examples)
+        except _Sampled as sampled:
+            self._pending_extra_logs.clear()
+            if not self.model.training:
+                self._pending_metrics.clear()
+            return sampled.args[0]
+        raise AssertionError("TRL no longer calls _generate")
+
+    def _judged(
+        self, examples: Examples, prompts: list[Any], generated: tuple[Any, ...], grade: Callable[..., Any], whole: bool
+    ) -> Rollouts:
+        """Grade what `_generate` returned, and judge the groups of all processes. `whole` episodes can be replayed."""
+        prompt_ids, responses, masks, completions, *rest = generated
+        for index, example in enumerate(examples):  # what a rollout_func returned beside the tokens
+            example.update({k: v[index] if isinstance(v, list) else v for k, v in rest[-3].items() if v != []})
+        named = zip(self.reward_funcs, self.reward_func_names, strict=True)
+        functions = [f if isinstance(f, torch.nn.Module) else checked(f, n, is_async_callable(f)) for f, n in named]
+        with answering(self, reward_funcs=functions):
+            rewards = grade(
+                self._noting_open_thoughts(examples, prompt_ids, responses), prompts, completions, responses
+            )
+
+        cells = {name: values for name, values in self._pending_extra_logs.items() if len(values) == len(prompts)}
+        episodes = [
+            Episode(prompt_ids[i], responses[i], masks and masks[i], completions[i], {n: cells[n][i] for n in cells})
+            for i in range(len(prompts))
+        ]
+        if whole:
+            episodes = [
+                episode._replace(prompt=prompts[i], rest=tuple(take_row(value, i) for value in rest))
+                for i, episode in enumerate(episodes)
+            ]
+        # A group may span processes. TRL has gathered the rewards.
+        episodes, size = gather_object(episodes), self.group_size
+        endings = {*self.end_tokens, self._tokenizer.pad_token_id}
+        lengths = torch.tensor([episode.length for episode in episodes]).view(-1, size)
+        cut_off = torch.tensor([episode.token_ids[-1] not in endings for episode in episodes]).view(-1, size)
+        self.judge.weigh_by(self.reward_weights)
+        rollouts = self.judge(rewards.cpu().unflatten(0, (-1, size)), lengths, cut_off, remember=self.model.training)
+        return replace(rollouts, episodes=[episodes[start : start + size] for start in range(0, len(episodes), size)])
+
+    def _noting_open_thoughts(self, examples: Examples, prompts: list[Any], responses: list[Any]) -> Examples:
+        """Tell `math_reward` of a `<think>` that the chat template opened, which its other arguments don't show."""
+        opening = {ids: opens_think(self._tokenizer.decode(list(ids))) for ids in set(map(tuple, prompts))}
+        if not any(opening.values()):
+            return examples
+        return [
+            example | {"prompt_opens_think": opening[tuple(p)] and "</think>" not in self._tokenizer.decode(r)}
+            for example, p, r in zip(examples, prompts, responses, strict=True)
+        ]
+
+    def _generate_single_turn(self, prompt_ids: Any, images: Any, *args: Any, **kwargs: Any) -> Any:
+        trl_turn, generation = super()._generate_single_turn, self.generation
+        with ExitStack() as stack:
+            if self.args.use_transformers_continuous_batching:  # TRL leaves the model in training mode after it
+                stack.callback(self.model.train, self.model.training)
+            elif not self.use_vllm:
+                stack.enter_context(generation.savings(self.generation_config, self.model.training, bool(images)))
+            if generation.engine is None:
+                return trl_turn(prompt_ids, images, *args, **kwargs)
+
+            def generate(prompts: list[list[int]], limit: int) -> list[list[int]]:
+                self.generation_config.max_new_tokens = limit
+                return trl_turn(prompts, images, *args, **kwargs)[0]
+
+            has_mask = "sampling_mask" in inspect.signature(GRPOTrainer._get_per_token_logps_and_entropies).parameters
+            return generation.engine(prompt_ids, generate), None, *[None] * has_mask

@@ -1,0 +1,208 @@
+"""What a trainer leaves for others: checkpoints, the run's records, the model card and the upload."""
+
+from dataclasses import asdict, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import ModelCard
+from transformers.utils import PushInProgress
+from trl import GRPOTrainer
+
+from trl_zvp.choices import Method
+from trl_zvp.config import LENGTH
+from trl_zvp.data.templates import infer_template
+from trl_zvp.publishing import card, contents, hub
+from trl_zvp.store.files import CARD, ROLLOUT_STATE, RUN
+from trl_zvp.store.sampling import Sampling
+from trl_zvp.store.saved_models import fingerprint
+from trl_zvp.store.setup import write_setup
+from trl_zvp.store.writing import naming_a_full_disk
+from trl_zvp.task import SETTINGS, Code, Task
+from trl_zvp.trainers import checks
+from trl_zvp.trainers.description import data_digest
+from trl_zvp.trainers.hooks.training import TrainingHooks
+
+
+class StoringHooks(TrainingHooks):
+    """Whoever builds it hands it the method, and the rewards, tools and environments as the user gave them."""
+
+    choices: Method
+    code: list[Code]
+    push_in_progress: Any
+
+    def name_method(self) -> None:
+        """Set what TRL's model card says of the method."""
+        name, paper, self._tag_names = card.describe(self.choices)
+        self._name, self._paper = name, paper or GRPOTrainer._paper
+
+    @cached_property
+    def task(self) -> Task:
+        """A script's task, worked out from the trainer's arguments. A recipe assigns its own."""
+        settings = {name: getattr(self.args, name) for name in SETTINGS}
+        return Task(self.code, settings, infer_template(self.train_dataset), columns=self.train_dataset.column_names)
+
+    @property
+    def trained_task(self) -> Task:
+        """With what only the trainer knows: the end tokens, the rewards seen, and weights that a callback changed."""
+        weights = [float(f"{weight:.7g}") for weight in self.reward_weights.tolist()]
+        stops = (self.args.generation_kwargs or {}).get("stop")
+        return replace(
+            self.task,
+            settings=self.task.settings | {"reward_weights": weights},
+            end_tokens=self.end_tokens,
+            stop_strings=[stops] if isinstance(stops, str) else stops,
+            rewards_seen=self.judge.seen,
+        )
+
+    @cached_property
+    def setup(self) -> dict[str, Any]:
+        """All that decides what an update does."""
+        adapter = getattr(self.model, "active_peft_config", None)
+        return {
+            "model": self.model.config.name_or_path,
+            "data": data_digest(self.train_dataset),
+            "rewards": self.reward_func_names,
+            "tools": [tool.__name__ for tool in self.tools] or None,
+            "adapter": adapter and {name: getattr(adapter, name, None) for name in ("r", "lora_alpha", "lora_dropout")},
+            "trained_parameters": self.get_num_trainable_parameters(),
+            **self.args.defining_settings(self.choices),
+        }
+
+    @cached_property
+    def _held_out_digests(self) -> list[str | None]:
+        sets = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
+        return [data_digest(data) for data in sets]
+
+    @property
+    def _update(self) -> int:
+        """The number of updates behind the weights that the model has now."""
+        if self.args.load_best_model_at_end and self.state.best_model_checkpoint and not self.is_in_train:
+            return self.state.best_global_step
+        return self.state.global_step
+
+    def token_samples(self) -> list[dict[str, Any]]:
+        """Recent responses of each kind of group: their `kind`, `prompt`, `tokens`, `entropy` and `advantages`."""
+        return self.advantages.stats[True].samples(self.text_tokenizer)
+
+    def write_run_record(self) -> None:
+        # A finished run that is resumed trains on nothing, and keeps the record that it has.
+        run, samples = Path(self.args.output_dir), self.token_samples()
+        if self.args.should_save and (samples or not RUN.exists(run)):
+            earlier = RUN.read(run).get("alarms", {}) if self.ledger.is_resumed and RUN.exists(run) else {}
+            length = {name: getattr(self.args, name) for name in LENGTH}
+            record = {"method": self.choices.name, "settings": self.args.settings_of(self.choices), "samples": samples}
+            record |= {"held_out": self._held_out_digests, "sampling": asdict(Sampling.of(vars(self.args)))}
+            RUN.write(run, record | {"setup": self.setup | length, "alarms": self.ledger.alarms.fired | earlier})
+
+    def _save(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+        folder = Path(output_dir or self.args.output_dir)
+        hub.keep_tokens_out_of_pickles(self.args)
+        with naming_a_full_disk(str(folder)):
+            if self.args.should_save:
+                is_quantised = getattr(self.model, "quantization_method", None) == "bitsandbytes"
+                task, local = self.trained_task.record()
+                setup = {
+                    "update": self._update,
+                    "state": {name: getattr(self.state, name) for name in ("max_steps", "epoch", "num_train_epochs")},
+                    "quantization": self.model.config.to_dict()["quantization_config"] if is_quantised else None,
+                    "sampling": asdict(Sampling.of(vars(self.args))) | {"use_vllm": self.use_vllm},
+                }
+                write_setup(folder, setup | {"task": task, "local": local})
+            super()._save(output_dir, *args, **kwargs)
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        with naming_a_full_disk(self.args.output_dir):
+            self.write_run_record()
+            super()._save_checkpoint(model, trial)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        super()._save_optimizer_and_scheduler(output_dir)
+        if self.args.should_save:
+            ROLLOUT_STATE.write(Path(output_dir), self.ledger.state())
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        super()._load_optimizer_and_scheduler(checkpoint)
+        if checkpoint is not None:
+            state = ROLLOUT_STATE.read(Path(checkpoint)) if ROLLOUT_STATE.exists(Path(checkpoint)) else {}
+            self.ledger.restore(state, self.state.global_step)
+            checks.warn_of_a_half_used_batch(self.args, self.state)
+
+    def _logged_scores(self) -> card.Scores:
+        logs = (log for log in self.state.log_history if log["step"] == self._update)
+        return card.logged_scores({name: value for log in logs for name, value in log.items()})
+
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        super().create_model_card(*args, **kwargs)
+        if self.is_world_process_zero():
+            run = Path(self.args.output_dir)
+            model_card = ModelCard.load(run / "README.md")
+            card.add_settings(model_card, self._name, self.args.settings_of(self.choices))
+            # While training goes on, the model in memory isn't the one beside the card.
+            scores = {} if self.is_in_train else self._logged_scores() | card.stored_scores(run)
+            repo = self.hub_model_id or self.args.hub_model_id
+            card.address(model_card, repo, model_card.data.model_name or run.name)
+            card.set_scores(model_card, scores)
+            model_card.save(run / "README.md")
+            CARD.write(run, {"weights": fingerprint(str(run)) if scores else None})
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        super().save_model(output_dir, _internal_call)
+        # With its card, the folder is ready for `trl-zvp push`.
+        if not _internal_call and Path(output_dir or self.args.output_dir) == Path(self.args.output_dir):
+            self.create_model_card(model_name=Path(self.args.hub_model_id or self.args.output_dir).name)
+
+    def save_without_pushing(self, **card_options: Any) -> None:
+        """Save the model and its card in `output_dir`."""
+        self.save_model(_internal_call=True)
+        name = Path(self.args.hub_model_id or self.args.output_dir).name
+        self.create_model_card(**{"model_name": name} | card_options)
+
+    def init_hf_repo(self, token: str | None = None, **kwargs: Any) -> None:
+        super().init_hf_repo(token=token, **kwargs)
+        if self.is_world_process_zero() and kwargs.get("private", self.args.hub_private_repo):
+            hub.require_private(self.hub_model_id, token or self.args.hub_token)
+
+    def push_to_hub(
+        self,
+        commit_message: str | None = "End of training",
+        blocking: bool = True,
+        token: str | None = None,
+        revision: str | None = None,
+        private: bool | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """Save, then upload the model's own files. The Trainer's method would upload the whole folder."""
+        self.callback_handler.on_push_begin(self.args, self.state, self.control)
+        self.save_without_pushing(**kwargs)
+        if not self.is_world_process_zero():
+            return None
+        token, revision = token or self.args.hub_token, revision or self.args.hub_revision
+        hub.require_token(token)
+        if self.hub_model_id is None or private or self.args.hub_private_repo:
+            self.init_hf_repo(token=token, **{} if private is None else {"private": private})
+        self._finish_current_push()
+        files, message = self._files(Path(self.args.output_dir), None), commit_message or "Upload the model"
+        return hub.upload(files, self.hub_model_id, token, blocking, commit_message=message, revision=revision)
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        """Upload the checkpoint's model in the background, as `hub_strategy` says."""
+        args, folder = self.args, Path(checkpoint_folder)
+        if not self.is_world_process_zero() or args.hub_strategy == "end":
+            return
+        if (busy := self.push_in_progress and not self.push_in_progress.is_done()) and not args.hub_always_push:
+            return
+        self.callback_handler.on_push_begin(args, self.state, self.control)
+        files = self._files(folder, self._logged_scores())
+        if prefix := {"checkpoint": "last-checkpoint", "all_checkpoints": folder.name}.get(args.hub_strategy.value):
+            files |= {f"{prefix}/{name}": source for name, source in contents.checkpoint_files(folder).items()}
+        options = {"commit_message": f"Update {self.state.global_step}", "revision": args.hub_revision}
+        job = hub.upload(files, self.hub_model_id, args.hub_token, False, **options)
+        self.push_in_progress = PushInProgress([*(self.push_in_progress.jobs if busy else ()), job])
+
+    def _files(self, folder: Path, scores: card.Scores | None) -> contents.Files:
+        model_card = ModelCard.load(Path(self.args.output_dir, "README.md"))
+        card.address(model_card, self.hub_model_id, model_card.data.model_name)
+        if scores is not None:
+            card.set_scores(model_card, scores)
+        return contents.model_files(folder, model_card) | {"training_args.bin": contents.pickled_arguments(self.args)}

@@ -1,0 +1,170 @@
+"""From judged groups to an update."""
+
+from typing import Any
+
+import torch
+from trl.trainer.utils import nanstd
+
+from trl_zvp.errors import InputError, SamplingLimitError
+from trl_zvp.heads import adapters
+from trl_zvp.heads.forward import ScoringPath
+from trl_zvp.heads.micro_batches import regroup
+from trl_zvp.method.groups import GroupKind
+from trl_zvp.method.rollouts import Rollouts
+from trl_zvp.sampling.rounds import BudgetSpent, Rounds
+from trl_zvp.trainers.advantages import Advantages
+from trl_zvp.trainers.hooks.replay import as_generated
+from trl_zvp.trainers.hooks.sampling import Examples, SamplingHooks, answering
+from trl_zvp.trainers.ledger import Ledger
+
+
+class TrainingHooks(SamplingHooks):
+    """Whoever builds it hands it these parts."""
+
+    ledger: Ledger
+    advantages: Advantages
+    path: ScoringPath
+    _buffered_inputs: Any
+
+    def record(self, metrics: dict[str, float], replace: bool = False) -> None:
+        """Add to the values that the next log entry averages."""
+        lists = self._metrics["train" if self.model.training else "eval"]
+        for name, value in metrics.items():
+            lists[name] = [value] if replace else [*lists[name], value]
+
+    def budget_spent(self) -> float:
+        return self.ledger.budget_spent(self._step)
+
+    def forget_evaluation(self) -> None:
+        self._metrics["eval"].clear()
+
+    def forget_batch(self) -> None:
+        """TRL would train on the rest of the last batch of an earlier `train` call."""
+        self._step, self._buffered_inputs = 0, None
+
+    # Rollouts
+
+    def _generate_and_score_completions(self, inputs: Examples) -> dict[str, Any]:
+        rows = range(self.accelerator.process_index * len(inputs), (self.accelerator.process_index + 1) * len(inputs))
+        if self.model.training and self.ledger.rounds:
+            batch, sampled, trained = self._score_in_rounds(self.ledger.rounds, rows)
+        else:
+            batch, trained = self._score_at_once(inputs)
+            sampled = trained
+        self.record(sampled.metrics())
+        self.ledger.observe(sampled, self.model.training)
+        kinds = trained.kinds.repeat_interleave(trained.total.size(1)).tolist()
+        self._logs["extra"]["group_kind"].extend(GroupKind(kind).label for kind in kinds)
+        # Lists, which TRL shuffles and splits along with its tensors.
+        return batch | {"row": list(rows), "rollouts": [trained] * len(rows)}
+
+    def _score_at_once(self, inputs: Examples) -> tuple[dict[str, Any], Rollouts]:
+        generate, grade, judged = self._generate, self._calculate_rewards, []
+
+        def sample(prompts: list[Any]) -> Any:
+            generated = generate(prompts)
+            judged.append(self._judged(inputs, prompts, generated, grade, whole=False))
+            return generated
+
+        with answering(self, _generate=sample, _calculate_rewards=lambda *_: self._flat_rewards(judged[0])):
+            batch = super()._generate_and_score_completions(inputs)
+        return batch, self.ledger.count(judged[0]) if self.model.training else judged[0]
+
+    def _score_in_rounds(self, rounds: Rounds, rows: range) -> tuple[dict[str, Any], Rollouts, Rollouts]:
+        """Fill the batch, then let TRL score the kept episodes as if it had just generated and graded them."""
+        try:
+            sampled, groups, metrics = rounds.fill(
+                lambda examples: self.ledger.count(self.roll_out(self.responses_to(examples))), self.ledger.rollouts
+            )
+        except SamplingLimitError:
+            self._save_checkpoint(self.model_wrapped, trial=None)
+            raise
+        for name, value in metrics.items():
+            self.record({name: value}, replace=name == "greso/skipped_prompts")  # a count so far has no mean
+        trained = sampled.select(groups)
+        kept = [episode for group in trained.episodes for episode in group]
+        local = kept[rows.start : rows.stop]
+        for column in {column for episode in kept for column in episode.logged}:
+            self._pending_extra_logs[column] = [episode.logged.get(column) for episode in local]
+        with answering(
+            self,
+            _generate=lambda _: as_generated(local),
+            _calculate_rewards=lambda *_: self._flat_rewards(trained),
+            environment_factories=None,  # their episodes are over, and must not be reset again
+            environments=None,
+        ):
+            batch = super()._generate_and_score_completions([{"prompt": episode.prompt} for episode in local])
+
+        # TRL has just logged the kept groups' rewards, which would show a curve of mixed groups only.
+        logged, series = self._metrics["train"], {("reward", "reward_std"): sampled.total.flatten()}
+        for name, column in zip(self.reward_func_names, sampled.rewards.flatten(0, 1).T, strict=True):
+            series[f"rewards/{name}/mean", f"rewards/{name}/std"] = column
+        for (mean, std), values in series.items():
+            logged[mean][-1], logged[std][-1] = values.nanmean().item(), nanstd(values).item()
+        logged["frac_reward_zero_std"][-1] = sampled.wasted.float().mean().item()
+        return batch, sampled, trained
+
+    def _flat_rewards(self, rollouts: Rollouts) -> torch.Tensor:
+        return rollouts.rewards.flatten(0, 1).to(self.accelerator.device)
+
+    # The update
+
+    def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        with adapters.input_casts(self.model, enabled=not self.accelerator.native_amp):
+            return super().training_step(*args, **kwargs)
+
+    def _prepare_inputs(self, generation_batch: Any) -> dict[str, Any]:
+        before = self._buffered_inputs
+        with adapters.input_casts(self.model, enabled=True):  # `generate` runs outside autocast
+            inputs = super()._prepare_inputs(generation_batch)
+        if self._buffered_inputs is before or not self.path.packed:
+            return inputs
+        self._buffered_inputs = regroup(self._buffered_inputs, self.args)
+        return self._buffered_inputs[self._step % self.args.steps_per_generation]
+
+    def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> torch.Tensor:
+        # A copy, as TRL uses buffered inputs again. The advantages enter it after the forward pass, so a TRL that read
+        # them sooner would fail instead of silently training plain GRPO.
+        batch, score = dict(inputs), self._get_per_token_logps_and_entropies
+        del batch["advantages"]
+
+        def score_and_weigh(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
+            outputs = score(*args, **kwargs)
+            if "advantages" not in batch:
+                batch["advantages"] = self.advantages(inputs, outputs[1].detach(), self.model.training)
+            return outputs
+
+        with answering(self, _get_per_token_logps_and_entropies=score_and_weigh):
+            return super()._compute_loss(model, batch)
+
+    def _get_per_token_logps_and_entropies(self, model: Any, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        bound = self.path.bind(model, with_entropy=kwargs.get("compute_entropy", len(args) > 4))
+        return super()._get_per_token_logps_and_entropies(bound, *args, **kwargs)
+
+    # Epochs
+
+    def _get_train_sampler(self, dataset: Any = None) -> Any:
+        sampler = super()._get_train_sampler(dataset)
+        if len(sampler) == 0:
+            raise InputError(
+                f"The training set has {len(self.train_dataset)} prompts, but one rollout batch takes "
+                f"{self.args.generation_batch_size // self.num_generations}. Add data, or lower the batch size."
+            )
+        # TRL's sampler draws one order an epoch and has no set_epoch: a resumed run would repeat the first order.
+        for _ in range(self.ledger.epochs_done):
+            next(iter(sampler))
+        return sampler
+
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        # Resumed at its last step, the Trainer would take one more.
+        if self.state.global_step >= self.state.max_steps:
+            self.control.should_training_stop = True
+            return
+        try:
+            super()._run_epoch(*args, **kwargs)
+        except BudgetSpent as spent:
+            self.record(self.ledger.end_within_batch(spent.args, self.state.global_step))
+            self.model.zero_grad()
+            self.control.should_training_stop = True
+            if self.args.save_strategy != "no":
+                self._save_checkpoint(self.model_wrapped, trial=None)
