@@ -12,7 +12,6 @@ lora_dropout: 0.0
 lora_target_modules: all-linear
 dtype: bfloat16
 bf16: true
-merge_adapter_for_sampling: true
 zvp_collapse_guard: true
 
 num_generations: 8

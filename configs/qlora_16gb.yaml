@@ -6,4 +6,3 @@ output_dir: runs/qlora-16gb
 
 load_in_4bit: true
 use_bnb_nested_quant: true
-merge_adapter_for_sampling: false  # 4-bit weights can't take it

@@ -98,10 +98,11 @@ def build_parser() -> argparse.ArgumentParser:
     add("--config_name", "--dataset_config", help="of a Hub data set")
     add("--max_problems", "--max_eval_problems", type=int, help="a fixed random subset of each benchmark")
     add("--seed", type=int, help="of the sampling")
-    add("--batch_size", type=int, help="responses generated at once (32; 512 with vLLM)")
+    add("--batch_size", type=int, help="responses generated at once (as many as fit; 512 with vLLM)")
     add("--dtype", help="(the model's own on a GPU, float32 on a CPU)")
     add("--load_in_4bit", **switch, help="(as in training)")
     add("--model_revision")
+    add("--base_model", help="where an adapter's base model is (where it was in training)")
     add("--trust_remote_code", **switch)
     add("--use_vllm", **switch)
     add("--vllm_gpu_memory_utilization", type=float)
@@ -123,6 +124,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("run", metavar="RUN", help="the adapter's folder")
     add("--output_dir", required=True)
     add("--dtype", help="of the weights")
+    add("--base_model", help="where the adapter's base model is (where it was in training)")
     add("--trust_remote_code", **switch)
     return parser
 

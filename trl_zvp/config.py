@@ -27,6 +27,7 @@ _HARMLESS = (
     "log|report_to|project|trackio_|disable_tqdm|num_completions_to_print|skip_memory|include_|debug|hub_|push_to_hub|"
     "eval_|.*_eval|metric_for_best|greater_is_better|per_device_|gradient_accumulation|steps_per_generation|local_rank|"
     "use_cpu|dataloader_|ddp_|fsdp|deepspeed|accelerator_config|parallelism|.*_checkpointing|torch_|pad_to_multiple|"
+    "merge_adapter|keep_|"
     "entropy_backend|pack_tokens|vllm_(server|group_port|gpu_memory|enable_sleep|tensor_parallel)|trust_remote_code|_"
 )
 
@@ -85,8 +86,9 @@ class MonitoredGRPOConfig(GRPOConfig):
     )
     pack_tokens: bool = setting(True, "Run real tokens only, and each prompt once for its group, where that is exact.")
     merge_adapter_for_sampling: bool = setting(
-        False, "Sample from a copy of the weights with LoRA merged in. Faster, but the same seed gives other samples."
+        False, "With float32 weights, sample for training with LoRA merged in. Faster, but a seed gives other samples."
     )
+    keep_base_model: bool = setting(False, "Save an adapter's base model in the run, if it exists only in memory.")
 
     zvp_alpha: float = setting(0.1, "Scale of the shaped term. 0 is GRPO.")
     zvp_positive_weight: float = setting(1.0, "Multiplies alpha in all-right groups. 0 turns that side off.")

@@ -5,6 +5,7 @@ import inspect
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
 from typing import Any, NamedTuple, Self, cast
 
 import torch
@@ -73,6 +74,8 @@ class Task:
     settings: dict[str, Any] = field(default_factory=dict)  # those of SETTINGS
     template: Template | None = None  # `None` where no template gives a script's prompts
     from_recipe: bool = False
+    data: str | None = None  # the name of the training data
+    is_chat: bool | None = None  # whether its prompts are messages
     columns: list[str] | None = None  # of the training data
     end_tokens: list[int] | None = None
     stop_strings: list[str] | None = None
@@ -135,6 +138,7 @@ class Task:
             {"role": c.role, "name": c.name, "key": c.key, "ours": c.name in _OURS and c.value is _ours(c.name)}
             for c in self.code
         ]
+        public["data"] = self.data and (Path(self.data).name if os.path.exists(self.data) else self.data)
         local = {name: public.pop(name) for name in ("held_out", "folder")}
         return public, local | {"paths": [code.path for code in self.code]}
 

@@ -36,7 +36,7 @@ def recipe(tmp_path, monkeypatch):
 def test_every_method_trains_and_its_run_is_evaluated(recipe, method, monkeypatch, capsys):
     assert main(["train", *recipe, "--method", method]) == 0
     logs = json.loads(Path("runs/vault/trainer_state.json").read_text())["log_history"]
-    assert logs[0]["grad_norm"] > 0 and logs[0]["tools/failure_frequency"] == 0 and logs[-1]["eval_acc@2"] == 0.25
+    assert logs[1]["grad_norm"] > 0 and logs[1]["tools/failure_frequency"] == 0 and logs[-1]["eval_acc@2"] == 0.25
     monkeypatch.chdir("configs")
     assert main(["eval", "--model_name_or_path", "../runs/vault"]) == 0
     assert "tool calls" in (printed := capsys.readouterr().out) and " 1.25" in printed and "with Vault." in printed

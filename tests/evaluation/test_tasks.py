@@ -14,8 +14,8 @@ from datasets import Dataset
 from tests.support import EOS, ROOT, TOKENIZER, flags, make_trainer
 from trl_zvp import InputError, evaluate_model, load_problems
 from trl_zvp.cli import main
-from trl_zvp.evaluation.samplers import InBatches
 from trl_zvp.publishing.contents import model_files
+from trl_zvp.trainers.batches import InBatches
 
 COUNTDOWN = runpy.run_path(str(ROOT / "examples" / "countdown.py"))
 
@@ -70,7 +70,8 @@ def countdown(tmp_path, monkeypatch, model_dir):
 
 def test_one_task_everywhere(countdown, tmp_path, monkeypatch, capsys):
     assert main(["probe", "--config", "small.yaml", "--use_cpu"]) == main(["eval", "--config", "small.yaml"]) == 0
-    assert re.search(r"On 4 problems.*all-wrong groups +100.0%", capsys.readouterr().out, re.DOTALL)
+    assert re.search(r"On 4 problems.*right responses +50.0%", capsys.readouterr().out, re.DOTALL)
+    del countdown[:32]
     start = json.loads(Path("runs/countdown/eval-start/results.json").read_text())
     trained_on = json.loads(Path("runs/countdown/_run.json").read_text())["samples"][0]["prompt"]
     assert countdown[0].startswith(trained_on[:26]) and countdown[0].endswith(trained_on[-70:])

@@ -141,7 +141,7 @@ def test_only_the_models_own_files_go_up_and_no_local_path(
     assert ("last-checkpoint/optimizer.pt" in files) == (way == "checkpoint")
     assert [name for name, content in files.items() if tmp_path.parent.name.encode() in content] == []
     card = ModelCard(files["README.md"].decode())
-    assert 'model="user/model"' in card.text and "None" not in card.text
+    assert 'name = "user/model"' in card.text and "None" not in card.text
     assert ("задачи 1", "acc@2") in scores(card)
 
 
@@ -152,9 +152,9 @@ def test_the_heading_takes_a_folders_name_as_text(tmp_path):
 
 
 def test_a_card_that_peft_wrote_loses_its_local_base_model(tmp_path, hub, model_dir):
-    make_trainer(tmp_path, model=model_dir, extra={"peft_config": LoraConfig(target_modules=["q_proj"])}).save_model(
-        tmp_path / "apart"
-    )
+    make_trainer(
+        tmp_path, model=model_dir, extra={"peft_config": LoraConfig(target_modules=["q_proj"])}
+    ).model.save_pretrained(tmp_path / "apart")
     assert card_errors((tmp_path / "apart" / "README.md").read_text())
     push_run(tmp_path / "apart", "user/model", token=TOKEN)
     assert model_dir not in hub.repos["user/model"]["README.md"].decode()

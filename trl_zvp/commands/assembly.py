@@ -15,8 +15,7 @@ from trl_zvp.evaluation.benchmarks import read_held_out
 from trl_zvp.grading.calls import require_columns
 from trl_zvp.method.judge import correctness_columns
 from trl_zvp.recipe import Recipe
-from trl_zvp.store.loading import load_config, load_model, load_tokenizer
-from trl_zvp.store.saved_models import adapter_base, require_model
+from trl_zvp.store.loading import SavedModel
 from trl_zvp.task import ROLES, SETTINGS, Task, code_of
 from trl_zvp.trainers import presets
 
@@ -65,7 +64,7 @@ class Assembly:
     """A recipe's rewards, data and tokenizer, which are quick to load and to find fault with."""
 
     def __init__(self, recipe: Recipe) -> None:
-        self.recipe = task, args, model = recipe
+        self.recipe = task, args, _ = recipe
         self.task = _code(recipe)
         self._reading: dict[str, Any] = {
             "seed": args.data_seed or 0,
@@ -80,11 +79,9 @@ class Assembly:
             raise InputError("eval_strategy is set, but neither eval_dataset_name nor dataset_test_split.")
         held_out = source and self._read(source)
 
-        name, revision = model.model_name_or_path, model.model_revision
-        require_model(name, revision)
-        self.tokenizer = load_tokenizer(name, revision, args.trust_remote_code)
+        self.tokenizer = self.saved.tokenizer()
         self.tokenizer.chat_template = task.chat_template or self.tokenizer.chat_template
-        self._context = context_size(load_config(name, revision, args.trust_remote_code))
+        self._context = context_size(self.saved.config())
         as_chat = task.keep_chat_template or self.task.is_agent
         self.template = settle_template(
             task.prompt_template, self.tokenizer, self.task.is_math, task.system_prompt, as_chat
@@ -92,7 +89,12 @@ class Assembly:
         self.train_dataset = self._dataset(str(task.dataset_name), train)
         self.eval_dataset = held_out and self._dataset(source, held_out)
         own_data = {} if self.task.is_math else held_out_options(recipe)
-        self.task = replace(self.task, template=self.template, held_out=own_data)
+        self.task = replace(self.task, template=self.template, held_out=own_data, data=str(task.dataset_name))
+
+    @property
+    def saved(self) -> SavedModel:
+        _, args, model = self.recipe
+        return SavedModel(model.model_name_or_path, model.model_revision, args.trust_remote_code)
 
     def _read(self, source: str) -> Problems:
         options = held_out_options(self.recipe)
@@ -128,11 +130,10 @@ class Assembly:
         options = {"revision": revision, "dtype": model.dtype, "attn_implementation": model.attn_implementation}
         options = {key: value for key, value in options.items() if value is not None} | (args.model_init_kwargs or {})
         quantization = get_quantization_config(model)
-        if adapter_base(name, revision):  # go on training that adapter
-            options = {"trust_remote_code": args.trust_remote_code} | options
+        if (saved := self.saved).base:  # go on training that adapter
             options |= {"device_map": None} if args.world_size > 1 else {}
             options |= {"quantization_config": quantization} if quantization else {}
-            return arguments | {"model": load_model(name, trainable=True, **options)}
+            return arguments | {"model": saved.load(trainable=True, **options)}
         if quantization and not model.use_peft:
             raise InputError("Quantised weights can't be trained. Set use_peft: true for QLoRA.")
         args.model_init_kwargs = options

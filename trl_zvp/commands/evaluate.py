@@ -10,6 +10,7 @@ from trl_zvp.errors import InputError
 from trl_zvp.evaluation.evaluate import evaluate_model
 from trl_zvp.evaluation.results import print_results
 from trl_zvp.recipe import parse_recipe
+from trl_zvp.store.sample_log import START_FOLDER
 from trl_zvp.store.sampling import Sampling
 from trl_zvp.task import JUDGING, REWARDS, Task, code_of
 
@@ -59,6 +60,6 @@ def _from_recipe(config: str | None, flags: Sequence[str], given: dict[str, Any]
     if "model_name_or_path" not in given:
         options |= {"model_name_or_path": model.model_name_or_path, "model_revision": model.model_revision}
         # Beside the run's own evaluation, and not in the starting model's folder.
-        options["output_dir"] = f"{args.output_dir or 'runs'}/eval-start"
+        options["output_dir"] = f"{args.output_dir or 'runs'}/{START_FOLDER}"
         options["load_in_4bit"] = (quantization := get_quantization_config(model)) and quantization.to_dict()
     return options

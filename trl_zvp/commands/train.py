@@ -73,6 +73,7 @@ def train(recipe: Recipe) -> MonitoredGRPOTrainer:
                 _clear(run)
             COMMAND.write(run, current)
         logger.info("Method: %s.%s", trainer.method, f" Resuming from {checkpoint}." if checkpoint else "")
+        args.eval_on_start |= trainer.eval_dataset is not None and checkpoint is None
         trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
         if trainer.eval_dataset is not None and args.eval_strategy == "no":
             trainer.evaluate()

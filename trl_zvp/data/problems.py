@@ -93,7 +93,18 @@ def load_problems(
         math_answers: `False` for other tasks: answers are then optional, and text, lists and objects stay as
             written.
     """
-    return read_problems(**locals() | {"template": resolve_template(template)}).with_template(template)
+    return read_problems(
+        source,
+        template=resolve_template(template),
+        split=split,
+        config_name=config_name,
+        problem_column=problem_column,
+        answer_column=answer_column,
+        max_problems=max_problems,
+        seed=seed,
+        deduplicate=deduplicate,
+        math_answers=math_answers,
+    ).with_template(template)
 
 
 def read_problems(

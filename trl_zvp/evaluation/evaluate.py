@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from tqdm.auto import tqdm
@@ -20,18 +20,18 @@ from trl_zvp.data.templates import Template
 from trl_zvp.errors import InputError, ZVPWarning, require_choice, require_count, require_number
 from trl_zvp.evaluation.benchmarks import Benchmark, Source, by_name, read_benchmarks
 from trl_zvp.evaluation.results import summarise
-from trl_zvp.evaluation.samplers import InBatches, Limits, VLLMEngine
+from trl_zvp.evaluation.samplers import VLLMEngine
 from trl_zvp.evaluation.scorer import as_samples, build_scorer, judged_again, state_of
 from trl_zvp.evaluation.trained_task import task_for, training_sampling
 from trl_zvp.grading.reward import math_reward
 from trl_zvp.store.files import RESULTS, Record
-from trl_zvp.store.loading import end_tokens, keep_4_bit_layout, load_config, load_model, load_tokenizer
+from trl_zvp.store.loading import SavedModel
 from trl_zvp.store.sample_log import SampleLog, stored_benchmarks
 from trl_zvp.store.sampling import Sampling
-from trl_zvp.store.saved_models import fingerprint, require_model, saved_update
-from trl_zvp.store.setup import read_setup
+from trl_zvp.store.saved_models import fingerprint, saved_update
 from trl_zvp.store.writing import sole_writer
 from trl_zvp.task import JUDGING, REWARDS, ROLES, SETTINGS, Task
+from trl_zvp.trainers.batches import InBatches, Limits, rows_that_fit
 from trl_zvp.trainers.generation import Engine, without_adapter
 from trl_zvp.trainers.hooks.sampling import SamplingHooks, by_itself
 
@@ -79,6 +79,7 @@ def evaluate_model(
     tools: Any = None,
     environment_factory: Any = None,
     max_tool_calling_iterations: int | None = None,
+    base_model: Source | None = None,
 ) -> dict[str, Any]:
     """Sample, score, and write `samples.jsonl` and `results.json`. Returns the latter's content.
 
@@ -86,17 +87,17 @@ def evaluate_model(
     `output_dir` and settings, it goes on where it stopped. docs/evaluation.md explains each argument.
     """
     given, model = dict(locals()), os.fspath(model_name_or_path)
-    batch_size = (512 if use_vllm else 32) if batch_size is None else batch_size
     # vLLM's worker can't start once this process has asked for CUDA.
     dtype = dtype or ("auto" if use_vllm or torch.accelerator.is_available() else "float32")
     require_choice("dtype", dtype, ("auto", "bfloat16", "float16", "float32"))
     require_count("num_samples", num_samples)
     require_count("max_completion_length", max_completion_length)
-    require_count("batch_size", batch_size)
+    require_count("batch_size", 1 if batch_size is None else batch_size)
     require_number("temperature", temperature, low=0)
     require_number("top_p", top_p, 1e-6, 1)
-    require_model(model, model_revision)
-    setup, is_local = read_setup(model, model_revision), Path(model).is_dir()
+    base_model = os.fspath(base_model or "") or None
+    saved = SavedModel(model, model_revision, trust_remote_code, base_model)
+    setup, is_local = saved.setup, Path(model).is_dir()
     folder = Path(output_dir or (Path(model, "eval") if is_local else Path("runs", Path(model).name, "eval")))
     if not isinstance(sampling, Sampling):
         require_choice("sampling", sampling, ("paper", "training"))
@@ -110,30 +111,30 @@ def evaluate_model(
     sources, reading = _sources(model, task, benchmarks, reading)
     on_mathematics = all(hub_source(os.fspath(source)) for source in sources)
     task = task_for(model, task, {name: given[name] for name in (*ROLES, *SETTINGS)}, on_mathematics, folder)
-    tokenizer = load_tokenizer(model, model_revision, trust_remote_code)
+    tokenizer = saved.tokenizer()
     tokenizer.chat_template = chat_template or tokenizer.chat_template
     template, data = read_benchmarks(
         sources, reading, task, tokenizer, prompt_template, system_prompt, keep_chat_template
     )
 
     chat_options = task.settings.get("chat_template_kwargs") or {}
-    context = context_size(load_config(model, model_revision, trust_remote_code))
+    context = context_size(saved.config())
     for each in data:
         prompts = zip(each.problems.rows, (example["prompt"] for example in each.examples), strict=True)
         require_fit(each.source, prompts, tokenizer, chat_options, context)
     is_chat = any(not isinstance(each.examples[0]["prompt"], str) for each in data)
-    endings = task.end_tokens or end_tokens(model, model_revision, tokenizer, is_chat)
+    endings = saved.end_tokens(tokenizer, is_chat)
     limits = Limits(sampling.max_completion_length, context, endings, task.stop_strings)
     quantization = _FOUR_BITS if load_in_4bit is True else load_in_4bit or None
     quantization = setup.get("quantization") if load_in_4bit is None else quantization
-    loading: Record = {"dtype": dtype, "revision": model_revision, "trust_remote_code": trust_remote_code}
+    loading: Record = {"dtype": dtype if use_vllm or dtype != "auto" else _fast_dtype(saved)}
     if quantization:
-        half = {"bnb_4bit_compute_dtype": "bfloat16" if dtype == "auto" else dtype}
+        half = {"bnb_4bit_compute_dtype": loading["dtype"].replace("auto", "bfloat16")}
         loading["quantization_config"] = BitsAndBytesConfig.from_dict(half | quantization)
     settings: Record = {"model": str(Path(model).resolve()) if is_local else model, "weights": fingerprint(model)}
     settings |= {name: given[name] for name in ("model_revision", "chat_template", "seed", "use_vllm")}
     settings |= {"prompt_template": template, "chat_template_kwargs": chat_options, "dtype": dtype}
-    settings |= {"quantization": quantization, **asdict(sampling), **_describe(task)}
+    settings |= {"quantization": quantization, "base_model": base_model, **asdict(sampling), **_describe(task)}
 
     with sole_writer(folder, "eval"), by_itself():
         named = by_name(data, stored_benchmarks(folder))
@@ -141,19 +142,20 @@ def evaluate_model(
         log = SampleLog(folder, settings, {name: each.record for name, each in named.items()})
         problems = [(name, *p) for name, b in named.items() for p in zip(b.problems.rows, b.examples, strict=True)]
         todo = [problem for problem in problems if problem[1] not in log.samples[problem[0]]]
-        loaded = None
-        engine: Engine = InBatches(limits, batch_size, tokenizer)
+        loaded, engine = None, cast(Engine | None, None)
         if todo and use_vllm:
             # The descriptions of tools, and an environment's first words, come on top of a prompt.
             longest += limits.tokens + 8192 * task.is_agent
-            engine = VLLMEngine(model, sampling, limits, loading, longest, vllm_gpu_memory_utilization)
+            engine = VLLMEngine(saved, sampling, limits, loading, longest, vllm_gpu_memory_utilization)
         elif todo:
-            keep_4_bit_layout(loaded := load_model(model, **loading))
+            loaded = saved.load(**loading)
+            batch_size = batch_size or rows_that_fit(loaded, longest, min(limits.tokens, context or limits.tokens))
+            engine = InBatches(limits, batch_size, tokenizer)
             if given["sampling"] == "paper":  # `generate` fills unset values from the model's own config
                 loaded.generation_config = without_adapter(loaded).generation_config = GenerationConfig()
         scorer = build_scorer(task, sampling, limits, loaded, engine, tokenizer, folder)
         scorer.state = state_of(model, setup)
-        step = max(batch_size // sampling.num_samples, 1)
+        step = max((batch_size or 512) // sampling.num_samples, 1)
         with tqdm(total=len(problems), initial=len(problems) - len(todo), desc="Evaluating", unit="problem") as bar:
             for start in range(0, len(todo), step):
                 log.add(_sample(scorer, todo[start : start + step], seed, settings["reward_details"] is None))
@@ -181,6 +183,14 @@ def _sources(model: str, task: Task, benchmarks: Any, reading: Record) -> tuple[
     if not sources or not all(isinstance(source, str | os.PathLike) for source in sources):
         raise InputError("Name at least one benchmark. Each is a file, a folder or a name, not a data set in memory.")
     return sources, own | {name: value for name, value in reading.items() if value is not None}
+
+
+def _fast_dtype(saved: SavedModel) -> str:
+    """The model's own, except on a GPU such as a T4, which only emulates bf16. Gemma overflows in fp16."""
+    if not torch.cuda.is_available() or torch.cuda.is_bf16_supported(including_emulation=False):
+        return "auto"
+    config = saved.config()
+    return "auto" if config.dtype != torch.bfloat16 else "float32" if "gemma" in config.model_type else "float16"
 
 
 def _describe(task: Task) -> Record:

@@ -44,10 +44,11 @@ def tally(rollouts: Rollouts) -> dict[str, list[Any]]:
     return {"places": kept.tolist()} | {name: values[kept].tolist() for name, values in columns.items()}
 
 
-def mean_scores(rollouts: Rollouts) -> dict[str, float]:
-    """Acc@K and each Pass@k over the problems."""
+def mean_scores(rollouts: Rollouts, binary: bool) -> dict[str, float]:
+    """Acc@K and each Pass@k over the problems, and the `mean_reward` where that isn't `binary`, right or wrong."""
     counts = tally(rollouts)
     scores = problem_scores(counts["right"], rollouts.right.size(1), counts["graded"])
+    scores |= {} if binary else {"mean_reward": counts["mean_rewards"]}
     return {name: fmean(values or [0.0]) for name, values in scores.items()}
 
 

@@ -5,15 +5,11 @@ import re
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import EvalResult, ModelCard
+from huggingface_hub import ModelCard
 
 from trl_zvp.choices import METHODS, Method
-from trl_zvp.store.files import stored_results
-from trl_zvp.store.saved_models import fingerprint
 
-Scores = dict[tuple[str, str], float]  # by data set and metric
-
-_LOGGED_SCORE = re.compile(r"eval_(?:(.+)_)?((?:acc|pass)@\d+)")
+NO_REPOSITORY = "path/to/this/folder"
 _HUB_ID = re.compile(r"(?:\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _TITLES = {
     "2509.21880": "No Prompt Left Behind: Exploiting Zero-Variance Prompts in LLM Reinforcement Learning via "
@@ -48,46 +44,23 @@ def describe(method: Method) -> tuple[str, dict[str, Any] | None, list[str]]:
     )
 
 
-def add_settings(card: ModelCard, method: str, settings: dict[str, Any]) -> None:
-    """List the method's settings. Of a path, only the file's name is told."""
-    rows = [[f"`{name}`", _as_text(Path(str(value)).name)] for name, value in settings.items() if value is not None]
-    _set_section(card, f"{method} settings", _table(["setting", "value"], rows))
+def blank() -> ModelCard:
+    return ModelCard("---\ntags: []\n---\n# Model Card for model\n\n")
 
 
-def logged_scores(logged: dict[str, Any]) -> Scores:
-    """The Acc@k and Pass@k among metrics from training."""
-    matches = ((_LOGGED_SCORE.fullmatch(name), value) for name, value in logged.items())
-    return {(match[1] or "evaluation set", match[2]): value for match, value in matches if match}
+def is_blank(card: ModelCard) -> bool:
+    """Whether it is the empty form that PEFT leaves."""
+    return card.text.count("[More Information Needed]") > 10
 
 
-def stored_scores(run: Path) -> Scores:
-    """From each `results.json` in `run` or one folder down that was made from the very weights in `run`."""
-    scores: Scores = {}
-    weights = None
-    for results in stored_results(run):
-        weights = weights or fingerprint(str(run))
-        if results["settings"]["weights"] == weights:
-            k = results["settings"]["num_samples"]
-            for name, values in results["benchmarks"].items():
-                scores |= {(name, m): values[m] for m in (f"acc@{k}", f"pass@{k}", "reward") if m in values}
-    return scores
+def add_training(card: ModelCard, facts: dict[str, Any], method: str, settings: dict[str, Any]) -> None:
+    """List the facts of the run, and the method's settings. Of a path, only the file's name is told."""
+    set_section(card, "### Training", table(["what", "value"], [[k, as_text(v)] for k, v in facts.items()]))
+    rows = [[f"`{name}`", as_text(Path(str(value)).name)] for name, value in settings.items() if value is not None]
+    set_section(card, f"### {method} settings", table(["setting", "value"], rows))
 
 
-def set_scores(card: ModelCard, scores: Scores) -> None:
-    """Give the card these scores and no others, as `model-index` and as a table."""
-    card.data["model_name"] = card.data.get("model_name") or "model"
-    card.data["eval_results"] = [
-        EvalResult("text-generation", _dataset_type(dataset), dataset, metric, value)
-        for (dataset, metric), value in scores.items()
-    ] or None
-    rows = [
-        [_as_text(data), name, format(value, ".3f" if name == "reward" else ".1%")]
-        for (data, name), value in scores.items()
-    ]
-    _set_section(card, "Evaluation", _table(["data", "metric", "value"], rows) if rows else "")
-
-
-def _dataset_type(name: str) -> str:
+def dataset_type(name: str) -> str:
     """The Hub takes only what could be the id of a data set."""
     return name if _HUB_ID.fullmatch(name) else re.sub(r"[^\w.-]+", "-", name, flags=re.ASCII).strip("-.") or "custom"
 
@@ -107,8 +80,9 @@ def address(card: ModelCard, repo_id: str | None, name: str) -> None:
         card.data["tags"] = [tag for tag in card.data.get("tags") or [] if public == base or base not in tag]
     card.data["model_name"] = name
     replacements = {
-        r"^# Model Card for (?s:.*?)(?=\n\n)": f"# Model Card for {_as_text(name)}",
-        r'(?<=pipeline\("text-generation", model=)".*?"': f'"{repo_id or "path/to/this/folder"}"',
+        r"^# Model Card for (?s:.*?)(?=\n\n)": f"# Model Card for {as_text(name)}",
+        # The quick start of our card, or TRL's in one from an earlier release.
+        r'(?:(?<=^name = )|(?<=pipeline\("text-generation", model=))".*?"': f'"{repo_id or NO_REPOSITORY}"',
     }
     if not card.data.get("base_model"):
         replacements[r"(?<=fine-tuned version of )\[.*?\]\(https://huggingface.co/.*?\)"] = "a local model"
@@ -116,18 +90,20 @@ def address(card: ModelCard, repo_id: str | None, name: str) -> None:
         card.text = re.sub(pattern, text.replace("\\", "\\\\"), card.text, count=1, flags=re.MULTILINE)
 
 
-def _as_text(value: object) -> str:
+def as_text(value: object) -> str:
     """Keep a user's name for a reward or data set from being read as Markdown or HTML."""
     text = html.escape(" ".join(str(value).split()), quote=False)
     return re.sub(r"[\\`*\[\]|$~#]|(?<![^\W_])_|_(?![^\W_])", lambda match: f"&#{ord(match[0])};", text)
 
 
-def _table(header: list[str], rows: list[list[str]]) -> str:
+def table(header: list[str], rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
 
 
-def _set_section(card: ModelCard, title: str, body: str) -> None:
-    """Replace or remove the section with this title, or add it before TRL's list of versions."""
-    text = re.sub(rf"^### {re.escape(title)}\n\n(?:\|.*\n)+\n?", "", card.text, flags=re.MULTILINE)
-    before, anchor, after = text.partition("### Framework versions")
-    card.text = f"{before.rstrip()}\n\n### {title}\n\n{body}\n\n{anchor}{after}" if body else text
+def set_section(card: ModelCard, heading: str, body: str, before: str = "### Framework versions") -> None:
+    """Replace or remove the section with this heading, or add it above the heading that starts with `before`."""
+    section = f"{heading}\n\n{body}\n\n" if body else ""
+    found = re.search(rf"^{re.escape(heading)}\n(?s:.*?)(?=^#+ |\Z)", card.text, flags=re.MULTILINE)
+    found = found or re.search(rf"^(?={re.escape(before)})|\Z", card.text, flags=re.MULTILINE)
+    assert found
+    card.text = f"{card.text[: found.start()].rstrip()}\n\n{section}{card.text[found.end() :]}"

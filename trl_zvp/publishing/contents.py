@@ -12,6 +12,7 @@ from huggingface_hub import ModelCard
 
 from trl_zvp.publishing.card import hub_id
 from trl_zvp.store.files import SETUP, TEMPLATE, read_json
+from trl_zvp.store.saved_models import weights_folder
 
 Files = dict[str, Path | bytes]
 
@@ -28,10 +29,19 @@ _PUBLISHED = (
 
 def model_files(folder: Path, card: ModelCard) -> Files:
     """The files of the model saved in `folder`, by their names in the repository."""
-    paths = sorted({path for pattern in _PUBLISHED for path in folder.glob(pattern)})
-    return {path.relative_to(folder).as_posix(): _without_paths(path) for path in paths} | {
-        "README.md": str(card).encode()
+    # A named adapter lies in a subfolder, and goes where `from_pretrained` looks.
+    paths = {
+        path.relative_to(place).as_posix(): path
+        for place in (folder, weights_folder(folder))
+        for pattern in _PUBLISHED
+        for path in place.glob(pattern)
     }
+    files = {name: _without_paths(path) for name, path in sorted(paths.items())}
+    base = (SETUP.read(folder).get("base") or {}) if SETUP.exists(folder) else {}
+    if base.get("is_local") or base.get("in_memory"):  # its name might pass for a Hub id
+        config = read_json(paths["adapter_config.json"]) | {"base_model_name_or_path": None, "revision": None}
+        files["adapter_config.json"] = json.dumps(config, indent=2).encode()
+    return files | {"README.md": str(card).encode()}
 
 
 def checkpoint_files(folder: Path) -> Files:

@@ -10,10 +10,9 @@ from huggingface_hub import CommitOperationAdd, HfApi, ModelCard, get_token
 from huggingface_hub.utils import validate_repo_id
 
 from trl_zvp.errors import InputError, ZVPWarning
-from trl_zvp.publishing import card
+from trl_zvp.publishing import card, scores
 from trl_zvp.publishing.contents import Files, model_files
-from trl_zvp.store.files import CARD
-from trl_zvp.store.saved_models import fingerprint, weight_files
+from trl_zvp.store.saved_models import weight_files
 
 
 def require_token(token: str | None) -> None:
@@ -73,9 +72,7 @@ def _announce(files: Files, heading: str) -> None:
     }
     print(f"{heading}:", *(f"  {name} ({size:,} bytes)" for name, size in sizes.items()), sep="\n")
     if isinstance(adapter := files.get("adapter_config.json"), bytes) and b'name_or_path": null' in adapter:
-        message = (
-            "The adapter's base model is a local folder, which others can't load. `trl-zvp export` merges the two."
-        )
+        message = "The adapter's base model isn't on the Hub, so others can't load it. `trl-zvp export` merges the two."
         warnings.warn(message, ZVPWarning, stacklevel=3)
 
 
@@ -94,10 +91,7 @@ def push_run(
     except ValueError as error:
         raise InputError(str(error)) from error
     model_card = ModelCard.load(run / "README.md")
-    written = {(r.dataset_name, r.metric_type): r.metric_value for r in model_card.data.eval_results or []}
-    # The card's own scores are those of the weights beside it, unless something else has replaced them since.
-    is_current = not CARD.exists(run) or CARD.read(run)["weights"] == fingerprint(str(run))
-    card.set_scores(model_card, (written if is_current else {}) | card.stored_scores(run))
+    scores.show(model_card, scores.of_folder(run))
     if not dry_run:
         require_token(token)
         hub_model_id = HfApi(token=token).create_repo(hub_model_id, private=private, exist_ok=True).repo_id

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 from trl_zvp.evaluation.results import estimate, scores_by_problem
 from trl_zvp.method.scores import Estimate, counting_repeats_once, estimate_difference, estimate_mean
-from trl_zvp.report.groups import evaluation_settings, other_settings
+from trl_zvp.report.groups import other_settings
 from trl_zvp.report.runs import Run
 from trl_zvp.store.files import changed
+from trl_zvp.store.sample_log import evaluation_settings
 from trl_zvp.store.sampling import Sampling
 
 

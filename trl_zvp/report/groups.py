@@ -11,11 +11,9 @@ from trl_zvp.choices import CHOICES
 from trl_zvp.report.runs import Run
 from trl_zvp.report.verdicts import Score, judge_methods
 from trl_zvp.store.files import PLAN, SCORE, changed
-from trl_zvp.store.sample_log import EARLIER_SETTINGS
+from trl_zvp.store.sample_log import evaluation_settings
 from trl_zvp.store.sampling import Sampling
 
-# Scores differ for reasons other than the model when one of these does.
-_EVALUATION = (*Sampling.__dataclass_fields__, "prompt_template", "rewards", "reward_details", "tools")
 _OF_METHODS = (
     "seed",
     "method",
@@ -36,10 +34,6 @@ def other_settings(run: Run, baseline: Run) -> dict[str, str]:
     """How a run differs from the baseline, beyond its method and its seed."""
     names = [name for name in changed(run.setup, baseline.setup) if not name.startswith(_OF_METHODS)]
     return {name: f"{name} {run.setup[name]}, not {baseline.setup[name]}" for name in names}
-
-
-def evaluation_settings(results: dict[str, Any]) -> dict[str, Any]:
-    return {name: (EARLIER_SETTINGS | results["settings"])[name] for name in _EVALUATION}
 
 
 def group_runs(runs: list[Run]) -> list[Group]:

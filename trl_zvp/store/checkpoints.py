@@ -19,7 +19,9 @@ def checkpoint_fault(folder: Path, processes: int = 1, weights_only: bool = Fals
         read_json(folder / "trainer_state.json")  # the Trainer writes it last
     except InputError:
         return "trainer_state.json is missing or cut short"
-    needed = {"its weights": ["*model*.safetensors", "*model*.bin", "pytorch_model*", "global_step*"]}
+    needed = {
+        "its weights": ["*model*.safetensors", "*model*.bin", "*/adapter_model.*", "pytorch_model*", "global_step*"]
+    }
     if not weights_only:
         needed["its optimizer"] = ["optimizer*", "global_step*"]
         needed["its scheduler"] = ["scheduler.pt", "global_step*"]

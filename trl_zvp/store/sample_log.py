@@ -12,7 +12,14 @@ from trl_zvp.store.sampling import Sampling
 
 # What the settings were before they were stored.
 EARLIER_SETTINGS: dict[str, Any] = dict.fromkeys(["model_revision", "chat_template", "quantization", "reward_details"])
-EARLIER_SETTINGS |= {"rewards": ["math_reward"], "tools": None} | asdict(Sampling())
+EARLIER_SETTINGS |= {"rewards": ["math_reward"], "tools": None, "base_model": None} | asdict(Sampling())
+# Scores differ for reasons other than the model when one of these does.
+_DECISIVE = (*Sampling.__dataclass_fields__, "prompt_template", "rewards", "reward_details", "tools")
+START_FOLDER = "eval-start"  # in a run, for the evaluation of the model that it started from
+
+
+def evaluation_settings(results: dict[str, Any]) -> dict[str, Any]:
+    return {name: (EARLIER_SETTINGS | results["settings"])[name] for name in _DECISIVE}
 
 
 def stored_benchmarks(folder: Path) -> dict[str, dict[str, Any]]:

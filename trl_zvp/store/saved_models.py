@@ -8,9 +8,22 @@ from transformers.utils import cached_file
 from trl_zvp.errors import InputError
 from trl_zvp.store.files import SETUP, read_json
 
+KEPT_BASE = "base"  # the folder in a run for a base model that existed only in memory
+
+
+def weights_folder(folder: Path) -> Path:
+    """PEFT saves an adapter that isn't called "default" in a subfolder of its name."""
+    setup = SETUP.read(folder) if SETUP.exists(folder) else {"adapter": None}
+    if "adapter" in setup:
+        return folder / (setup["adapter"] or "")
+    found = [path.parent for path in folder.glob("*/adapter_config.json") if not SETUP.exists(path.parent)]
+    return found[0] if len(found) == 1 and not any(folder.glob("*.safetensors")) else folder
+
 
 def model_file(model: str, name: str, revision: str | None = None) -> Path | None:
     """A file of a local or Hub model, or `None` if it has none of that name."""
+    if name.startswith("adapter_") and Path(model).is_dir():
+        model = str(weights_folder(Path(model)))
     try:
         found = cached_file(model, name, revision=revision, _raise_exceptions_for_missing_entries=False)
     except (OSError, ValueError) as error:
@@ -18,16 +31,6 @@ def model_file(model: str, name: str, revision: str | None = None) -> Path | Non
             f"{model!r} is neither a folder nor a model that the Hub gives access to: {str(error).splitlines()[0]}"
         ) from error
     return Path(found) if found else None
-
-
-def adapter_base(model: str, revision: str | None = None) -> str | None:
-    """The model that an adapter was trained on, or `None` if `model` is no adapter."""
-    config = model_file(model, "adapter_config.json", revision)
-    if config and not (base := read_json(config)["base_model_name_or_path"]):
-        raise InputError(
-            f"The adapter {model} doesn't name its base model. Set base_model_name_or_path in {config.name}."
-        )
-    return base if config else None
 
 
 def require_model(model: str, revision: str | None = None) -> None:
@@ -39,6 +42,7 @@ def require_model(model: str, revision: str | None = None) -> None:
 
 
 def weight_files(folder: Path) -> list[Path]:
+    folder = weights_folder(folder)
     return sorted([*folder.glob("*.safetensors"), *folder.glob("*model*.bin")])
 
 

@@ -73,8 +73,10 @@ def _from_three_files(model: str, setup: Record, template: Record) -> Record:
         paths, code[-1]["role"] = [*paths, reward_model], "reward_model_name_or_path"
     settings["chat_template_kwargs"] = template.get("chat_template_kwargs")
     task = {"code": code, "settings": settings, "template": template.get("template")}
+    stored = RUN.read(run).get("setup", {}) if RUN.exists(run) else {}
     return setup | {
+        "base": {"revision": stored.get("model_init_kwargs", {}).get("revision") or command.get("model_revision")},
         "task": task | {"from_recipe": local.get("from_recipe", False)},
-        "sampling": RUN.read(run).get("setup") if RUN.exists(run) else None,
+        "sampling": stored,
         "local": local and {"paths": paths, "folder": local["folder"], "held_out": local["data"]},
     }

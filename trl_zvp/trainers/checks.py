@@ -7,13 +7,16 @@ from importlib.metadata import version
 from typing import Any
 
 import torch
+from accelerate.utils import is_peft_model
 from datasets import Dataset, IterableDataset
 from packaging.specifiers import SpecifierSet
 
+from trl_zvp.callbacks.reward_alarms import how_to_set
 from trl_zvp.choices import Method
 from trl_zvp.data.context import context_size, require_fit
 from trl_zvp.errors import InputError, ZVPWarning
 from trl_zvp.grading.calls import require_columns
+from trl_zvp.trainers.base_model import Base
 
 TESTED = {"trl": ">=1.16,<1.21", "transformers": ">=5.23,<5.28"}
 
@@ -59,6 +62,72 @@ def require_fitting_data(trainer: Any, source: str, data: Any) -> None:
     if data.format["type"] is None and "prompt" in data.column_names:
         size, tokenizer = context_size(trainer.model.config), trainer.text_tokenizer
         require_fit(source, enumerate(data["prompt"][:]), tokenizer, trainer.chat_template_kwargs, size)
+
+
+def require_trainable(model: Any) -> None:
+    """With a KL term, TRL's copy of a frozen adapter would let the run end normally, and change nothing."""
+    active = set(model.active_adapters) if is_peft_model(model) else None
+    trained = [name for name, weight in model.named_parameters() if weight.requires_grad]
+    if not any(active is None or active & set(name.split(".")) for name in trained):
+        hint = " Load it with PeftModel.from_pretrained(..., is_trainable=True)." if active else ""
+        raise InputError(f"The {'adapter' if active else 'model'} has no trainable weight, so it can't train.{hint}")
+
+
+def merging_is_lossless(model: Any, args: Any) -> bool:
+    """The change that RL makes to a weight is about as small as half precision's rounding of it."""
+    if is_peft_model(model) and (args.tf32 or any(weight.dtype.itemsize == 2 for weight in model.parameters())):
+        _warn(
+            "merge_adapter_for_sampling is ignored: rounding the merged weights to half precision would hide much of "
+            "the adapter from the sampler. It applies only to float32 weights, without tf32."
+        )
+        return False
+    return True
+
+
+def warn_of_traps(trainer: Any, base: Base | None) -> None:
+    """Set-ups that `GRPOTrainer` trains without a word, and that give another model than the user expects."""
+    args, prompt = trainer.args, next(iter(trainer.train_dataset)).get("prompt")
+    if base and base.in_memory and not args.keep_base_model:
+        where = f"differs from the files of {base.name}" if base.name else "comes from no files"
+        _warn(
+            f"The adapter's base model exists only in memory: it {where}. An adapter is saved without its base, so "
+            "`eval` and `export` could not rebuild what you train. To save the base in the run: "
+            + how_to_set("keep_base_model=True")
+        )
+    if args.load_best_model_at_end and str(args.metric_for_best_model).endswith("loss"):
+        _warn(
+            "load_best_model_at_end will choose by the evaluation's loss, which in GRPO says nothing of how good a "
+            f"model is. Set metric_for_best_model='acc@{trainer.num_generations_eval}' or 'reward'."
+        )
+    if isinstance(prompt, list) and prompt[-1].get("role") == "assistant" and not trainer.rollout_func:
+        _warn(
+            "The prompt ends with an assistant's message. TRL closes that turn and opens another, so the response will "
+            "NOT go on from its words. To have it go on, make the prompt plain text that ends with them, such as the "
+            "result of tokenizer.apply_chat_template(messages, tokenize=False, continue_final_message=True)."
+        )
+    if trainer.use_vllm and is_peft_model(trainer.model):
+        _warn(
+            "TRL merges the adapter into the weights that it sends to vLLM, and half precision rounds away much of a "
+            "small adapter. The responses then come from a model that lags behind the trained one, and so do held-out "
+            "scores during training. Keep vllm_importance_sampling_correction on, and score with `trl-zvp eval`."
+        )
+
+
+def warn_of_a_rising_rate(scheduler: Any, state: Any) -> None:
+    """A schedule is spread over the whole run, so a longer run is at an earlier point of it."""
+    scheduler = getattr(scheduler, "scheduler", scheduler)
+    if isinstance(scheduler, torch.optim.lr_scheduler.LambdaLR) and state.is_world_process_zero:
+        before, now = scheduler.get_last_lr()[0], scheduler.base_lrs[0] * scheduler.lr_lambdas[0](scheduler.last_epoch)
+        if now > 1.01 * before:
+            _warn(
+                f"The run is now longer than planned, so its learning rate jumps back up from {before:.2g} to "
+                f"{now:.2g}. That can undo what it has learned, and isn't the run that this length would have given "
+                "from the start. To go on at a rate that you choose, start a new run from these weights."
+            )
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, ZVPWarning, stacklevel=4)
 
 
 def warn_of_a_half_used_batch(args: Any, state: Any) -> None:

@@ -7,6 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from datasets import Dataset
+from torch.utils.data import DataLoader
+from tqdm.auto import tqdm
 from trl import GRPOConfig, GRPOTrainer
 
 from trl_zvp.callbacks.budget import ScheduleFollowsBudget
@@ -24,11 +27,10 @@ from trl_zvp.store.loading import keep_4_bit_layout
 from trl_zvp.task import Code, code_of
 from trl_zvp.trainers import checks
 from trl_zvp.trainers.advantages import Advantages
-from trl_zvp.trainers.generation import Generation, without_adapter
+from trl_zvp.trainers.batches import InBatches, Limits, rows_that_fit
+from trl_zvp.trainers.generation import Generation, learns_a_prompt, without_adapter
 from trl_zvp.trainers.hooks.storing import StoringHooks
 from trl_zvp.trainers.ledger import Ledger
-
-_NO_LOSS: list[str] = []  # as the `ignore_keys` of an evaluation, it asks for the judged groups alone
 
 
 def _given_code(given: dict[str, Any]) -> list[Code]:
@@ -81,7 +83,10 @@ class ComposedTrainer(StoringHooks):
         reference = self.ref_model and self.accelerator.unwrap_model(self.ref_model)
         self.path = choose_path(self, without_adapter(self.model), reference)
         self.entropy_backend = "trl" if self.path.head is None else "liger"
+        if learns_a_prompt(self.model):
+            self.path = replace(self.path, packed=False)
         merges = args.merge_adapter_for_sampling and not (self.is_fsdp_enabled or self.is_deepspeed_enabled)
+        merges = merges and not self.use_vllm and checks.merging_is_lossless(self.model, args)
         self.generation = Generation(self.model, self.path.packed, merges)
         self.advantages = Advantages(rule, args, functools.partial(self.accelerator.reduce, reduction="sum"))
         self.ledger = Ledger(self.choices, self.judge, args, self.train_dataset)
@@ -131,6 +136,10 @@ class ComposedTrainer(StoringHooks):
         checks.require_fitting_data(self, "train_dataset", self.train_dataset)
         if self.args.eval_strategy != "no":
             checks.require_fitting_data(self, "eval_dataset", self.eval_dataset)
+        checks.require_trainable(self.model)
+        self.base = self.find_base()  # a script may have changed it since the trainer was built
+        if self.is_world_process_zero():
+            checks.warn_of_traps(self, self.base)
         self.ledger.start(self.train_dataset)
         self.forget_batch()
         if resume_from_checkpoint and (state := Path(resume_from_checkpoint, "trainer_state.json")).exists():
@@ -149,24 +158,38 @@ class ComposedTrainer(StoringHooks):
         if (rollouts := self.ledger.pop_evaluation(dataloader.dataset)) is not None:
             self.evaluated = rollouts
             self.record(rollouts.metrics(), replace=True)  # of all problems, and not a mean over uneven batches
-            output.metrics.update({f"{metric_key_prefix}_{name}": x for name, x in mean_scores(rollouts).items()})
+            scores = mean_scores(rollouts, self.judge.is_right_or_wrong(rollouts))
+            output.metrics.update({f"{metric_key_prefix}_{name}": value for name, value in scores.items()})
         return output
 
-    def prediction_step(self, model: Any, inputs: Any, prediction_loss_only: bool, ignore_keys: Any = None) -> Any:
-        if ignore_keys is not _NO_LOSS:
-            return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
-        self.ledger.observe(self.roll_out(inputs), training=False)
-        return None, None, None
-
     def sample_groups(self, dataset: Any) -> Rollouts:
-        """Sample and judge a group for each prompt, as in evaluation. No loss is computed, and nothing is logged."""
-        args, group, own = self.args, self.num_generations_eval, self.args.per_device_eval_batch_size
-        args.per_device_eval_batch_size = max(own // group, 1) * group
+        """Sample and judge a group for each row, in order. It computes no loss, and logs nothing."""
+        # With no batch, this only prepares the model for its device and puts it in evaluation mode.
+        self.evaluation_loop(DataLoader(Dataset.from_list([])), "Sampling", prediction_loss_only=True)
+        checks.require_fitting_data(self, "The data set", dataset)
+        rows, args, own = list(dataset), self.args, self.generation
+        processes = self.accelerator.num_processes
+        responses = max(args.eval_batch_size, args.generation_batch_size // processes)
+        if (
+            processes == 1
+            and self.processing_class is self.text_tokenizer
+            and not (self.use_vllm or args.use_transformers_continuous_batching)
+        ):
+            limits = Limits(self.generation_config.max_new_tokens)
+            # A token holds some three bytes. If that is too hopeful, the engine goes on with fewer rows.
+            longest = max(len(str(row.get("prompt")).encode()) for row in rows) // 3
+            responses = max(responses, rows_that_fit(self.model, longest, limits.tokens or 512))
+            self.generation = replace(own, engine=InBatches(limits, responses, self.text_tokenizer))
+        step = max(responses // self.group_size, 1) * processes
         try:
-            self.evaluation_loop(self.get_eval_dataloader(dataset), "Sampling", True, _NO_LOSS)
+            for start in tqdm(range(0, len(rows), step), "Sampling", disable=args.disable_tqdm or not args.should_log):
+                some = rows[start : start + step]
+                some += some[:1] * (-len(some) % processes)  # every process must get as many
+                self.ledger.observe(self.roll_out(self.responses_to(some)), training=False)
         finally:
-            args.per_device_eval_batch_size = own
-        self.forget_evaluation()
+            self.generation = own
+            self.forget_evaluation()
+        self.evaluated = self.ledger.pop_evaluation(rows)
         assert self.evaluated is not None
         return self.evaluated
 

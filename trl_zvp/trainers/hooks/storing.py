@@ -1,26 +1,32 @@
 """What a trainer leaves for others: checkpoints, the run's records, the model card and the upload."""
 
+from collections.abc import Sized
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from accelerate.utils import is_peft_model
 from huggingface_hub import ModelCard
 from transformers.utils import PushInProgress
-from trl import GRPOTrainer
+from trl import GRPOTrainer, is_conversational
 
 from trl_zvp.choices import Method
 from trl_zvp.config import LENGTH
 from trl_zvp.data.templates import infer_template
-from trl_zvp.publishing import card, contents, hub
-from trl_zvp.store.files import CARD, ROLLOUT_STATE, RUN
+from trl_zvp.errors import InputError
+from trl_zvp.publishing import card, contents, hub, scores, usage
+from trl_zvp.store.behaviour import behaviour_of, departure
+from trl_zvp.store.files import ROLLOUT_STATE, RUN, Record
 from trl_zvp.store.sampling import Sampling
-from trl_zvp.store.saved_models import fingerprint
-from trl_zvp.store.setup import write_setup
+from trl_zvp.store.saved_models import weights_folder
+from trl_zvp.store.setup import read_setup, write_setup
 from trl_zvp.store.writing import naming_a_full_disk
 from trl_zvp.task import SETTINGS, Code, Task
 from trl_zvp.trainers import checks
+from trl_zvp.trainers.base_model import Base
 from trl_zvp.trainers.description import data_digest
+from trl_zvp.trainers.hooks.sampling import answering
 from trl_zvp.trainers.hooks.training import TrainingHooks
 
 
@@ -40,7 +46,25 @@ class StoringHooks(TrainingHooks):
     def task(self) -> Task:
         """A script's task, worked out from the trainer's arguments. A recipe assigns its own."""
         settings = {name: getattr(self.args, name) for name in SETTINGS}
-        return Task(self.code, settings, infer_template(self.train_dataset), columns=self.train_dataset.column_names)
+        data = self.train_dataset
+        name = data.info.dataset_name if data.info.dataset_name != data.info.builder_name else None
+        is_chat = is_conversational(next(iter(data)))
+        return Task(self.code, settings, infer_template(data), data=name, is_chat=is_chat, columns=data.column_names)
+
+    @cached_property
+    def base(self) -> Base | None:
+        return self.find_base()
+
+    def find_base(self) -> Base | None:
+        """Where an adapter's base model can be loaded from."""
+        if not is_peft_model(self.model) or not self.args.should_save:
+            return None
+        return Base.of(self.model, (self.args.model_init_kwargs or {}).get("revision"))
+
+    @property
+    def _is_sharded(self) -> bool:
+        """One process can't run such a model by itself."""
+        return self.is_fsdp_enabled or getattr(self.accelerator.state.deepspeed_plugin, "zero_stage", None) == 3
 
     @property
     def trained_task(self) -> Task:
@@ -95,26 +119,46 @@ class StoringHooks(TrainingHooks):
             record |= {"held_out": self._held_out_digests, "sampling": asdict(Sampling.of(vars(self.args)))}
             RUN.write(run, record | {"setup": self.setup | length, "alarms": self.ledger.alarms.fired | earlier})
 
+    def _setup_record(self) -> Record:
+        is_quantised = getattr(self.model, "quantization_method", None) == "bitsandbytes"
+        task, local = self.trained_task.record()
+        return {
+            "update": self._update,
+            "state": {name: getattr(self.state, name) for name in ("max_steps", "epoch", "num_train_epochs")},
+            "dtype": str(self.model.get_input_embeddings().weight.dtype).removeprefix("torch."),
+            "quantization": self.model.config.to_dict()["quantization_config"] if is_quantised else None,
+            "adapter": None
+            if (name := getattr(self.model, "active_adapter", None)) == "default" or not self.base
+            else name,
+            "base": self.base is not None or None,
+            "sampling": asdict(Sampling.of(vars(self.args))) | {"use_vllm": self.use_vllm},
+            "task": task,
+            "local": local,
+        }
+
     def _save(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
-        folder = Path(output_dir or self.args.output_dir)
+        folder, run = Path(output_dir or self.args.output_dir), Path(self.args.output_dir)
         hub.keep_tokens_out_of_pickles(self.args)
         with naming_a_full_disk(str(folder)):
             if self.args.should_save:
-                is_quantised = getattr(self.model, "quantization_method", None) == "bitsandbytes"
-                task, local = self.trained_task.record()
-                setup = {
-                    "update": self._update,
-                    "state": {name: getattr(self.state, name) for name in ("max_steps", "epoch", "num_train_epochs")},
-                    "quantization": self.model.config.to_dict()["quantization_config"] if is_quantised else None,
-                    "sampling": asdict(Sampling.of(vars(self.args))) | {"use_vllm": self.use_vllm},
-                }
-                write_setup(folder, setup | {"task": task, "local": local})
+                setup = self._setup_record()
+                setup["behaviour"] = None if self._is_sharded else behaviour_of(self.model, self.text_tokenizer)
+                if self.base:
+                    keep, place = self.args.keep_base_model, run if folder.parent == run else folder
+                    setup["base"], setup["local"]["base"] = self.base.record(self.model, place, keep)
+                write_setup(folder, setup)
             super()._save(output_dir, *args, **kwargs)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         with naming_a_full_disk(self.args.output_dir):
             self.write_run_record()
             super()._save_checkpoint(model, trial)
+
+    def _load_best_model(self) -> None:
+        """The Trainer doesn't look in the subfolder of a named adapter, and would keep the last weights."""
+        checkpoint = self.state.best_model_checkpoint
+        with answering(self.state, best_model_checkpoint=str(weights_folder(Path(checkpoint)))):
+            super()._load_best_model()
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         super()._save_optimizer_and_scheduler(output_dir)
@@ -128,29 +172,50 @@ class StoringHooks(TrainingHooks):
             self.ledger.restore(state, self.state.global_step)
             checks.warn_of_a_half_used_batch(self.args, self.state)
 
-    def _logged_scores(self) -> card.Scores:
-        logs = (log for log in self.state.log_history if log["step"] == self._update)
-        return card.logged_scores({name: value for log in logs for name, value in log.items()})
+            checks.warn_of_a_rising_rate(self.lr_scheduler, self.state)
+            stored = None if self._is_sharded else read_setup(checkpoint).get("behaviour")
+            if how := departure(self.model, stored):
+                raise InputError(
+                    f"With {checkpoint} loaded, this is not the model that was trained: {how}. Resume on the same "
+                    "base model. keep_base_model=True saves one that a script makes in memory."
+                )
+
+    def _logged_scores(self) -> list[scores.Score]:
+        return scores.logged(self.state.log_history, self._update, Sampling.of(vars(self.args)))
 
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
         super().create_model_card(*args, **kwargs)
-        if self.is_world_process_zero():
-            run = Path(self.args.output_dir)
-            model_card = ModelCard.load(run / "README.md")
-            card.add_settings(model_card, self._name, self.args.settings_of(self.choices))
-            # While training goes on, the model in memory isn't the one beside the card.
-            scores = {} if self.is_in_train else self._logged_scores() | card.stored_scores(run)
-            repo = self.hub_model_id or self.args.hub_model_id
-            card.address(model_card, repo, model_card.data.model_name or run.name)
-            card.set_scores(model_card, scores)
-            model_card.save(run / "README.md")
-            CARD.write(run, {"weights": fingerprint(str(run)) if scores else None})
+        if not self.is_world_process_zero():
+            return
+        run, setup = Path(self.args.output_dir), self._setup_record()
+        model_card, data = ModelCard.load(run / "README.md"), self.train_dataset
+        weights = zip(self.reward_func_names, setup["task"]["settings"]["reward_weights"], strict=True)
+        facts = {
+            "data": ", ".join(
+                filter(None, [setup["task"]["data"], isinstance(data, Sized) and f"{len(data):,} problems"])
+            ),
+            "rewards": ", ".join(name + f" (weight {weight:g})" * (weight != 1) for name, weight in weights),
+            "learning rate": f"{self.args.learning_rate:g}, {self.args.to_dict()['lr_scheduler_type']}",
+            "updates": f"{self._update:,}",
+            "responses a batch": f"{self.args.generation_batch_size:,}, in groups of {self.num_generations}",
+        }
+        card.add_training(model_card, facts, self._name, self.args.settings_of(self.choices))
+        usage.describe_use(model_card, setup)
+        if self.base and self.base.in_memory:
+            model_card.data["base_model"] = None
+        card.address(model_card, self.hub_model_id or self.args.hub_model_id, model_card.data.model_name or run.name)
+        # While training goes on, the model in memory isn't the one beside the card.
+        scores.publish(model_card, run, [] if self.is_in_train else self._logged_scores() + scores.evaluated(run))
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """With its card, each folder is ready for `trl-zvp push`. TRL has written the run's before a checkpoint."""
+        folder, run = Path(output_dir or self.args.output_dir), Path(self.args.output_dir)
         super().save_model(output_dir, _internal_call)
-        # With its card, the folder is ready for `trl-zvp push`.
-        if not _internal_call and Path(output_dir or self.args.output_dir) == Path(self.args.output_dir):
-            self.create_model_card(model_name=Path(self.args.hub_model_id or self.args.output_dir).name)
+        if not _internal_call:
+            with answering(self.args, output_dir=str(folder)):  # TRL writes it nowhere else
+                self.create_model_card(model_name=Path(self.args.hub_model_id or folder).name)
+        elif self.args.should_save and folder != run and (run / "README.md").is_file():
+            scores.publish(ModelCard.load(run / "README.md"), folder, self._logged_scores())
 
     def save_without_pushing(self, **card_options: Any) -> None:
         """Save the model and its card in `output_dir`."""
@@ -182,7 +247,7 @@ class StoringHooks(TrainingHooks):
         if self.hub_model_id is None or private or self.args.hub_private_repo:
             self.init_hf_repo(token=token, **{} if private is None else {"private": private})
         self._finish_current_push()
-        files, message = self._files(Path(self.args.output_dir), None), commit_message or "Upload the model"
+        files, message = self._files(Path(self.args.output_dir)), commit_message or "Upload the model"
         return hub.upload(files, self.hub_model_id, token, blocking, commit_message=message, revision=revision)
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
@@ -193,16 +258,14 @@ class StoringHooks(TrainingHooks):
         if (busy := self.push_in_progress and not self.push_in_progress.is_done()) and not args.hub_always_push:
             return
         self.callback_handler.on_push_begin(args, self.state, self.control)
-        files = self._files(folder, self._logged_scores())
+        files = self._files(folder)
         if prefix := {"checkpoint": "last-checkpoint", "all_checkpoints": folder.name}.get(args.hub_strategy.value):
             files |= {f"{prefix}/{name}": source for name, source in contents.checkpoint_files(folder).items()}
         options = {"commit_message": f"Update {self.state.global_step}", "revision": args.hub_revision}
         job = hub.upload(files, self.hub_model_id, args.hub_token, False, **options)
         self.push_in_progress = PushInProgress([*(self.push_in_progress.jobs if busy else ()), job])
 
-    def _files(self, folder: Path, scores: card.Scores | None) -> contents.Files:
-        model_card = ModelCard.load(Path(self.args.output_dir, "README.md"))
+    def _files(self, folder: Path) -> contents.Files:
+        model_card = ModelCard.load(folder / "README.md")
         card.address(model_card, self.hub_model_id, model_card.data.model_name)
-        if scores is not None:
-            card.set_scores(model_card, scores)
         return contents.model_files(folder, model_card) | {"training_args.bin": contents.pickled_arguments(self.args)}

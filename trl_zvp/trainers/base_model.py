@@ -1,0 +1,89 @@
+"""An adapter is saved without its base model, so that base must be one that can be loaded again."""
+
+import contextlib
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+from unittest.mock import patch
+
+import torch
+from peft.utils.save_and_load import get_base_model_state_dict
+from safetensors import safe_open
+
+from trl_zvp.errors import InputError
+from trl_zvp.publishing.card import hub_id
+from trl_zvp.store.files import Record, read_json
+from trl_zvp.store.saved_models import KEPT_BASE, model_file
+
+_ROWS = 8  # of each weight. Training and merging change all rows, so a few are enough to compare
+
+
+@dataclass(frozen=True)
+class Base:
+    """`name` is a Hub id or an absolute path. `in_memory` says that its files hold other weights, or don't exist."""
+
+    name: str
+    revision: str | None
+    in_memory: bool
+
+    @classmethod
+    def of(cls, model: Any, revision: str | None) -> Self:
+        """For a PEFT model. A branch is pinned to its commit, since it may move."""
+        adapter, name = model.active_peft_config, model.get_base_model().config.name_or_path
+        revision, config = adapter.revision or revision, None
+        with contextlib.suppress(InputError):
+            config = model_file(name, "config.json", revision) if name else None
+        if config is None:
+            return cls(name, None, True)
+        revision = config.parent.name if config.parent.parent.name == "snapshots" else None
+        # These move a part of the base's weights into the adapter, and do so again when it is loaded.
+        is_split = re.match("pissa|olora|corda|loftq", str(getattr(adapter, "init_lora_weights", "")))
+        name = (revision and hub_id(name)) or os.path.abspath(name)
+        return cls(name, revision, not is_split and _differs(model, config.parent))
+
+    def record(self, model: Any, folder: Path, keep: bool) -> tuple[Record, str]:
+        """What to store with the adapter, and its base's place. With `keep`, a base in memory is saved in `folder`."""
+        adapter, place, kept = model.active_peft_config, self.name, keep and self.in_memory
+        adapter.base_model_name_or_path = self.name if self.revision else model.get_base_model().config.name_or_path
+        adapter.revision = self.revision
+        if kept:
+            place = str((folder / KEPT_BASE).absolute())
+            adapter.base_model_name_or_path, adapter.revision = place, None
+            if not Path(place, "config.json").is_file() or _differs(model, Path(place)):
+                base, weights = model.get_base_model(), get_base_model_state_dict(model)
+                with patch.object(base, "state_dict", lambda: weights):  # a quantised model ignores one passed in
+                    base.save_pretrained(place)
+        return {"is_local": os.path.isabs(place), "in_memory": self.in_memory, "kept": kept}, place
+
+
+def _differs(model: Any, folder: Path) -> bool:
+    """Compares the weights that have the same name in the model and in its files, without loading those whole."""
+    base, weights = model.get_base_model(), get_base_model_state_dict(model)
+    index = folder / "model.safetensors.index.json"
+    files = set(read_json(index)["weight_map"].values()) if index.is_file() else {"model.safetensors"}
+    for path in filter(Path.is_file, (folder / name for name in sorted(files))):
+        with safe_open(path, "pt") as file:
+            for name in file.keys():  # noqa: SIM118  # it is no mapping
+                ours, stored = weights.get(name, weights.get(f"{base.base_model_prefix}.{name}")), file.get_slice(name)
+                is_whole = type(ours) is torch.Tensor and ours.numel() and not ours.is_meta  # and no process's shard
+                if is_whole and stored.get_shape() and not _is_copy(ours, stored[:_ROWS], base.config):
+                    return True
+    return False
+
+
+def _is_copy(ours: Any, rows: torch.Tensor, config: Any) -> bool:
+    """Whether `ours` begins with `rows`, as loading them in some precision would give them."""
+    if not rows.is_floating_point() or rows.dtype.itemsize == 1 or ours.dtype == torch.int8:
+        return True
+    casts = [rows.to(ours.device, dtype) for dtype in (torch.float32, torch.bfloat16, torch.float16)]
+    if ours.shape[1:] == rows.shape[1:] and ours.is_floating_point():
+        return any(cast.to(ours.dtype)[: len(ours)].equal(ours[:_ROWS]) for cast in casts)
+    if kind := getattr(getattr(config, "quantization_config", None), "bnb_4bit_quant_type", None):
+        from bitsandbytes.functional import quantize_4bit
+
+        blocks = (cast.flatten()[: cast.numel() // 128 * 128] for cast in casts)
+        codes = (quantize_4bit(block, quant_type=kind)[0].flatten() for block in blocks)
+        return any(each.equal(ours.flatten().view(torch.uint8)[: len(each)]) for each in codes)
+    return True
