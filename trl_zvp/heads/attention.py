@@ -1,48 +1,88 @@
 """Attention for a packed row, which is the only part of a backbone that needs to know its sequences."""
 
+import functools
+import logging
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from trl_zvp.heads.packing import Rows
 
+logger = logging.getLogger(__name__)
+
 _NAME = "trl_zvp_packed"
-# Not cuDNN's, which is built anew for each shape.
-_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_IS_ENABLED = {
+    "FLASH_ATTENTION": torch.backends.cuda.flash_sdp_enabled,
+    "EFFICIENT_ATTENTION": torch.backends.cuda.mem_efficient_sdp_enabled,
+    "MATH": torch.backends.cuda.math_sdp_enabled,
+    "CUDNN_ATTENTION": torch.backends.cuda.cudnn_sdp_enabled,
+}
 WINDOW_BLOCK = 512
 
 
+def chosen_kernels() -> tuple[str, ...] | None:
+    """The kernels that the user has left to SDPA, or `None` if none is turned off."""
+    enabled = tuple(name for name, is_enabled in _IS_ENABLED.items() if is_enabled())
+    return enabled if len(enabled) < len(_IS_ENABLED) else None
+
+
+@functools.cache
+def _log_once(kernels: tuple[str, ...]) -> None:
+    logger.info("Packed attention keeps to the SDPA kernels that are enabled: %s.", ", ".join(kernels))
+
+
+@torch.compiler.assume_constant_result
+def _kernels() -> tuple[str, ...]:
+    """Asked at each call, as `sdpa_kernel` may be put around `train` alone."""
+    if chosen := chosen_kernels():
+        _log_once(chosen)
+        return chosen
+    return "FLASH_ATTENTION", "EFFICIENT_ATTENTION", "MATH"  # not cuDNN's, which is built anew for each shape
+
+
 def packed_attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, _mask: Any, *, packed_rows: Rows, **options: Any
+    _module: Any, query: Tensor, key: Tensor, value: Tensor, _mask: Any, *, packed_rows: Rows, **options: Any
 ) -> tuple[Tensor, None]:
     """From `(1, heads, tokens, size)` to `(1, tokens, heads, size)`, as transformers' attention functions."""
-    sizes = [rows * width for rows, width in packed_rows.shapes]
-    gather, restore = packed_rows.gather.to(value.device), packed_rows.restore.to(value.device)
+    buckets, restore = packed_rows.buckets, packed_rows.restore.to(value.device)
+    sizes, gather = [bucket.numel() for bucket in buckets], torch.cat([b.flatten() for b in buckets]).to(value.device)
     # index_select sums the gradients of a shared prompt, and on a CPU in a fixed order.
     cells = (x[0].transpose(0, 1).to(value.dtype).index_select(0, gather).split(sizes) for x in (query, key, value))
     outputs = []
-    with sdpa_kernel(_KERNELS):
-        for shape, *parts in zip(packed_rows.shapes, *cells, strict=True):
-            q, k, v = (part.unflatten(0, shape).transpose(1, 2) for part in parts)
+    with sdpa_kernel([getattr(SDPBackend, name) for name in _kernels()]):
+        for bucket, *parts in zip(buckets, *cells, strict=True):
+            q, k, v = (part.unflatten(0, bucket.shape).transpose(1, 2) for part in parts)
             output = _causal(q, k, v, options.get("sliding_window"), options["scaling"])
             outputs.append(output.transpose(1, 2).flatten(0, 1))
     return torch.cat(outputs).index_select(0, restore)[None], None
 
 
+def _has_flash(q: Tensor) -> bool:
+    return (
+        torch.backends.cuda.flash_sdp_enabled()
+        and q.dtype != torch.float32
+        and torch.cuda.get_device_capability(q.device) >= (8,)
+    )
+
+
 def _causal(q: Tensor, k: Tensor, v: Tensor, window: int | None, scale: float) -> Tensor:
     """Past a sliding window, queries go in blocks, so that no mask grows with the row."""
     width = q.size(2)
-    window = min(window or width, width)
+    if window is not None and window >= width:
+        window = None
     # On a GPU only the flash kernel shares key heads, and it takes no mask. Torch would fall back to full scores.
-    if q.is_cuda and (window < width or q.dtype == torch.float32 or torch.cuda.get_device_capability(q.device) < (8,)):
+    if q.is_cuda and (window or not _has_flash(q)):
         k, v = (x.repeat_interleave(q.size(1) // x.size(1), dim=1) for x in (k, v))
     options: dict[str, Any] = {"scale": scale, "enable_gqa": k.size(1) != q.size(1)}
-    if window == width:
+    if window is None:
         return scaled_dot_product_attention(q, k, v, is_causal=True, **options)
+    if torch.compiler.is_compiling():  # a loop over blocks would need a graph for each width
+        band = q.new_ones(width, width, dtype=torch.bool).tril().triu(1 - window)
+        return scaled_dot_product_attention(q, k, v, attn_mask=band, **options)
     blocks = [_causal(q[:, :, :window], k[:, :, :window], v[:, :, :window], None, scale)]
     band = q.new_ones(WINDOW_BLOCK, window + WINDOW_BLOCK, dtype=torch.bool).triu(1).tril(window)
     band = q.new_zeros(band.shape).masked_fill(~band, -torch.inf)

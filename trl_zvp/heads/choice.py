@@ -35,8 +35,10 @@ def choose_path(trainer: Any, model: Any, reference: Any) -> ScoringPath:
         if not no_packing:
             accept_packed_rows(each)
 
+    compiled = trainer.accelerator.state.dynamo_plugin.backend != "NO"
+
     def path() -> ScoringPath:
-        return ScoringPath(None if no_head else head, not no_packing, trainer.temperature)
+        return ScoringPath(None if no_head else head, not no_packing, trainer.temperature, compiled)
 
     def fault(candidate: ScoringPath) -> str | None:
         if candidate.head is None and not candidate.packed:

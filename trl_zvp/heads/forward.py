@@ -19,11 +19,12 @@ _PACKABLE_INPUTS = {"input_ids", "attention_mask", "support_ids"}
 
 @dataclass(frozen=True)
 class ScoringPath:
-    """How tokens are scored. A `head` of `None` is TRL's."""
+    """How tokens are scored. A `head` of `None` is TRL's. `compiled` is for a model under `torch.compile`."""
 
     head: Head | None
     packed: bool
     temperature: float
+    compiled: bool = False
 
     def bind(self, model: Any, with_entropy: bool = True) -> Callable[..., Any]:
         """`model`, for TRL to call. The path travels through every wrapper to the forward of `route_forward`."""
@@ -33,34 +34,55 @@ class ScoringPath:
         self, with_entropy: bool, model: Any, trl_head: Callable[..., Any], labels: Tensor, **inputs: Any
     ) -> FusedCausalLMOutput:
         """Outputs are `(B, S - 1)`, and 0 where the next token has no label."""
+        laid_out = self._lay_out(labels, inputs)
+        if laid_out is None:
+            return trl_head(labels=labels, **inputs)
+        given, targets, places = laid_out
+        if self.head is None:
+            output = trl_head(shift_labels=targets, **given)
+        else:
+            output = model.base_model(**given | {"use_cache": False})
+        return self._read_off(model, output, labels, targets, places, with_entropy)
+
+    # The sizes in these two depend on the values of the batch, so each batch would be compiled anew.
+
+    @torch.compiler.disable
+    def _lay_out(self, labels: Tensor, inputs: dict[str, Any]) -> tuple[dict[str, Any], Tensor, Tensor] | None:
+        """The backbone's inputs, and each position's target and place in the flattened batch. `None` is TRL's way."""
         given = {name: value for name, value in inputs.items() if value is not None}
         packed = None
         if self.packed and given.keys() <= _PACKABLE_INPUTS:
-            packed = pack(given["input_ids"], given["attention_mask"], labels)
+            # Each number of buckets would be a graph of its own.
+            packed = pack(given["input_ids"], given["attention_mask"], labels, one_bucket=self.compiled)
         if packed is None and self.head is None:
-            return trl_head(labels=labels, **inputs)
+            return None
 
         targets = labels.roll(-1, dims=1)
         targets[:, -1] = IGNORED
-        places = torch.arange(labels.numel(), device=labels.device).view_as(labels)
-        if packed is not None:
-            places = packed.source[None]
-            targets = targets.take(places).masked_fill(~packed.predicts, IGNORED)
-            if "support_ids" in given:
-                given["support_ids"] = given["support_ids"].roll(-1, dims=1).flatten(0, 1)[places]
-            given |= {
-                "input_ids": given["input_ids"].take(places),
-                "position_ids": packed.positions[None],
-                "packed_rows": packed.rows,
-                # transformers takes a mask of four dimensions as finished, and so builds none of tokens x tokens.
-                "attention_mask": labels.new_ones(1, 1, 1, 1, dtype=torch.bool),
-            }
+        if packed is None:
+            return given, targets, torch.arange(labels.numel(), device=labels.device).view_as(labels)
+        places = packed.source[None]
+        if "support_ids" in given:
+            given["support_ids"] = given["support_ids"].roll(-1, dims=1).flatten(0, 1)[places]
+        given |= {
+            "input_ids": given["input_ids"].take(places),
+            "position_ids": packed.positions[None],
+            "packed_rows": packed.rows,
+            # transformers takes a mask of four dimensions as finished, and so builds none of tokens x tokens.
+            "attention_mask": labels.new_ones(1, 1, 1, 1, dtype=torch.bool),
+        }
+        return given, targets.take(places).masked_fill(~packed.predicts, IGNORED), places
+
+    @torch.compiler.disable
+    def _read_off(
+        self, model: Any, output: Any, labels: Tensor, targets: Tensor, places: Tensor, with_entropy: bool
+    ) -> FusedCausalLMOutput:
+        """From the output of TRL's head, or of the backbone if the head is ours, to the layout of `labels`."""
         scored = (targets != IGNORED).nonzero(as_tuple=True)
         if self.head is None:
-            output = trl_head(shift_labels=targets, **given)
             values = [None if x is None else x.to(labels.device)[scored] for x in (output.log_probs, output.entropy)]
         else:
-            hidden = model.base_model(**given | {"use_cache": False}).last_hidden_state.to(labels.device)[scored]
+            hidden = output.last_hidden_state.to(labels.device)[scored]
             # Only now: FSDP2 gathers the head with the final norm, and reduces the gradient of that copy alone.
             weight = model.get_output_embeddings().weight
             if isinstance(weight, DTensor):

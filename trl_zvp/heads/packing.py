@@ -19,9 +19,9 @@ _BUCKET_FILL = 0.7
 class Rows:
     """How attention finds the sequences in the packed row: as buckets of causal rows, padded at the right."""
 
-    shapes: list[tuple[int, int]]  # each bucket's rows and width
-    gather: Tensor  # for each cell of the buckets in turn, its packed token
-    restore: Tensor  # for each packed token, a cell that holds it
+    # The sizes are those of tensors, and not numbers, so that a compiled graph serves them all.
+    buckets: list[Tensor]  # each is `(rows, width)`, and gives every cell's packed token
+    restore: Tensor  # for each packed token, a cell that holds it, counted through the buckets in turn
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Packed:
     rows: Rows
 
 
-def pack(input_ids: Tensor, attention_mask: Tensor, labels: Tensor) -> Packed | None:
+def pack(input_ids: Tensor, attention_mask: Tensor, labels: Tensor, one_bucket: bool = False) -> Packed | None:
     """Pack a `(B, S)` batch. `None` if a row has a gap in its mask, or a response without a prompt."""
     device, width = input_ids.device, input_ids.size(1)
     input_ids, attention_mask, labelled = input_ids.cpu(), attention_mask.cpu().bool(), labels.cpu() != IGNORED
@@ -63,17 +63,17 @@ def pack(input_ids: Tensor, attention_mask: Tensor, labels: Tensor) -> Packed | 
     if not sequences:  # one token keeps the loss a function of the weights, which other processes count on
         sequences.append(append(0, 0, 0, 1, False))
     source, position, predicts = (torch.cat(parts).to(device) for parts in (sources, positions, own))
-    return Packed(source, position, predicts, _bucket(sequences, size, device))
+    return Packed(source, position, predicts, _bucket(sequences, size, 0 if one_bucket else _BUCKET_FILL, device))
 
 
-def _bucket(sequences: list[Tensor], tokens: int, device: torch.device) -> Rows:
+def _bucket(sequences: list[Tensor], tokens: int, fill: float, device: torch.device) -> Rows:
     buckets: list[list[Tensor]] = []
     for sequence in sorted(sequences, key=len, reverse=True):
-        if not buckets or len(sequence) < _BUCKET_FILL * len(buckets[-1][0]):
+        if not buckets or len(sequence) < fill * len(buckets[-1][0]):
             buckets.append([])
         buckets[-1].append(sequence)
     tables = [pad_sequence(bucket, batch_first=True, padding_value=tokens) for bucket in buckets]
     cells = torch.cat([table.flatten() for table in tables])
     restore = cells.new_zeros(tokens + 1).scatter_reduce(0, cells, torch.arange(len(cells)), "amax")[:tokens]
     # Padding may hold any token: nothing before it in a causal row sees it, and its own output is dropped.
-    return Rows([(t.size(0), t.size(1)) for t in tables], cells.clamp(max=tokens - 1).to(device), restore.to(device))
+    return Rows([table.clamp(max=tokens - 1).to(device) for table in tables], restore.to(device))
