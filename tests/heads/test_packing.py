@@ -33,7 +33,6 @@ MODELS = {
     "qwen2": lambda: tiny_model("qwen2"),
     "qwen3": tiny_model,
     "qwen3, windows": lambda: tiny_model(use_sliding_window=True, **WINDOWS),
-    "qwen3, eager": lambda: tiny_model(attn_implementation="eager"),
     "mistral": lambda: tiny_model("mistral", sliding_window=None),
     "mistral, window": lambda: tiny_model("mistral", sliding_window=7),
     "gemma3": lambda: tiny_model("gemma3_text", **WINDOWS),
@@ -158,10 +157,10 @@ def crash(*_):
 
 def wrong_gradient(*arguments):
     loss, hidden_grad = chunked.loss_and_gradient(*arguments)
-    return loss, hidden_grad * 1.1
+    return loss, None if hidden_grad is None else hidden_grad * 1.1
 
 
-@pytest.mark.parametrize(("kernel", "reason"), [(crash, "cutlass"), (wrong_gradient, "differ from TRL's")])
+@pytest.mark.parametrize(("kernel", "reason"), [(crash, "cutlass"), (wrong_gradient, "differ from plain")])
 def test_a_faulty_head_is_found_at_the_start(tmp_path, monkeypatch, caplog, kernel, reason):
     monkeypatch.setitem(HEADS, (False, False), Head("faulty", kernel))
     assert assert_step_matches(tmp_path, lora=True).entropy_backend == "trl"
@@ -172,10 +171,10 @@ def test_a_faulty_head_is_found_at_the_start(tmp_path, monkeypatch, caplog, kern
 
 @pytest.mark.parametrize("bf16", [False, True])
 def test_faulty_packing_is_found_at_the_start(tmp_path, monkeypatch, caplog, bf16):
-    monkeypatch.setattr(attention, "_causal", lambda q, *_: q)
+    monkeypatch.setattr(attention, "_causal", lambda q, k, v, *_: q + k.mean() + v.mean())
     trainer = make_trainer(tmp_path, bf16=bf16)
     assert (trainer.path.packed, trainer.entropy_backend) == (False, "liger")
-    assert "differ from TRL's" in caplog.text
+    assert "differ from plain torch's" in caplog.text
 
 
 def test_under_autocast_lora_inputs_are_not_copied_and_nothing_changes(tmp_path):

@@ -1,39 +1,70 @@
-"""Compare a path with TRL's own on a few tokens, since kernels and model code differ between machines."""
+"""Compare a path with TRL's own on a few tokens of the whole model, since model code differs between machines."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from trl_zvp.heads.attention import chosen_kernels
 from trl_zvp.heads.forward import ScoringPath
 from trl_zvp.heads.packing import IGNORED
 
-# Rounding alone moves a deep model's gradient by some percent in half precision. A fault moves it by its whole size.
-_TOLERANCE, _HALF_TOLERANCE = 0.01, 0.25
-_NAMES = ("log-probabilities", "entropies", "gradients", "gradients of the head")
+# A name, our values, the right ones, and the relative error that is allowed.
+Comparison = list[tuple[str, Tensor, Tensor, float]]
+
+_TOLERANCE = 0.01
+# In bf16, rounding alone moved SmolLM2's by up to 0.6%, 2% and 18%. So this finds only a wrong layout or formula, and
+# `kernel_check` finds the subtle faults.
+_HALF_TOLERANCES = {"log-probabilities": 0.03, "entropies": 0.1, "gradients": 0.25, "gradients of the head": 0.25}
+
+
+def first_fault(compare: Callable[[], Comparison], source: str) -> str | None:
+    """The error that `compare` raises, or its first values that differ from those of `source`."""
+    try:
+        with torch.enable_grad():
+            comparison = compare()
+    except Exception as error:  # kernels are chosen and compiled on their first call, and each fails in its own way
+        return f"its check failed ({type(error).__name__}: {error})"
+    for name, ours, right, tolerance in comparison:
+        gap, size = (float(x.detach().norm()) for x in (ours.float() - right.float(), right.float()))
+        if not gap <= tolerance * size + 1e-6:
+            return f"its {name} differ from {source} by {gap / max(size, 1e-30):.1%}"
+    return None
 
 
 def path_fault(path: ScoringPath, model: Any, half_precision: bool) -> str | None:
     """What goes wrong on `path` for a routed model, or `None`. It changes no weight, gradient or random state."""
+
+    def compare() -> Comparison:
+        expected, actual = _results(model, model, path), _results(path.bind(model), model, path)
+        rows = zip(_HALF_TOLERANCES.items(), actual, expected, strict=False)
+        return [(name, ours, theirs, half if half_precision else _TOLERANCE) for (name, half), ours, theirs in rows]
+
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
-        expected = _results(model, model, path)
-        actual = _results(path.bind(model), model, path)
-    except Exception as error:  # kernels are chosen and compiled on their first call, and each fails in its own way
-        return f"its check failed ({type(error).__name__}: {error})"
+        return first_fault(compare, "TRL's")
     finally:
         for module, training in modes.items():
             module.training = training
-    for name, ours, theirs in zip(_NAMES, actual, expected, strict=False):
-        gap, size = float((ours - theirs).norm()), float(theirs.norm())
-        if not gap <= (_HALF_TOLERANCE if half_precision else _TOLERANCE) * size + 1e-6:
-            return f"its {name} differ from TRL's by {gap / max(size, 1e-30):.0%}"
-    return None
 
 
-@torch.enable_grad()
+@contextmanager
+def runnable_on_cpu(model: Any) -> Iterator[None]:
+    """Set aside an attention kernel that the model will have on its GPU, and that a CPU lacks."""
+    config = model.config.get_text_config()
+    with ExitStack() as stack:
+        if chosen_kernels():
+            stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+        if config._attn_implementation not in ("sdpa", "eager"):
+            stack.callback(setattr, config, "_attn_implementation", config._attn_implementation)
+            config._attn_implementation = "eager"
+        yield
+
+
 def _results(call: Callable[..., Any], model: Any, path: ScoringPath) -> list[Tensor]:
     embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
     # Two responses to one prompt, and one to a shorter prompt.

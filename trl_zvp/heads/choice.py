@@ -1,18 +1,23 @@
 """Choose a trainer's path, and say why."""
 
+import dataclasses
 import logging
 from typing import Any
 
 import torch
+from accelerate.utils import gather_object
 
 from trl_zvp.errors import InputError
 from trl_zvp.heads.attention import accept_packed_rows
-from trl_zvp.heads.check import path_fault
+from trl_zvp.heads.check import path_fault, runnable_on_cpu
 from trl_zvp.heads.forward import ScoringPath, route_forward
-from trl_zvp.heads.obstacles import head_obstacle, packing_obstacle
-from trl_zvp.heads.table import HEADS
+from trl_zvp.heads.kernel_check import attention_fault, head_fault
+from trl_zvp.heads.obstacles import attention_obstacle, head_obstacle, packing_obstacle
+from trl_zvp.heads.table import HEADS, Head
 
 logger = logging.getLogger(__name__)
+
+_HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def choose_path(trainer: Any, model: Any, reference: Any) -> ScoringPath:
@@ -22,8 +27,8 @@ def choose_path(trainer: Any, model: Any, reference: Any) -> ScoringPath:
     head = HEADS[device.type == "cuda", bool(trained or args.entropy_coef or args.use_adaptive_entropy)]
     no_head = _setting_obstacle(trainer) or head_obstacle(model)
     if args.entropy_backend == "auto":
-        no_head = no_head or _preference_for_trl(device, model, one_pass=head.differentiable is None)
-    no_packing = packing_obstacle(model)
+        no_head = no_head or _preference_for_trl(device, one_pass=head.differentiable is None)
+    no_packing = packing_obstacle(model) or attention_obstacle(model)
     if args.neftune_noise_alpha is not None:
         no_packing = "NEFTune scales its noise by the length of the row"
     if _is_partitioned(trainer):
@@ -35,38 +40,60 @@ def choose_path(trainer: Any, model: Any, reference: Any) -> ScoringPath:
         if not no_packing:
             accept_packed_rows(each)
 
-    compiled = trainer.accelerator.state.dynamo_plugin.backend != "NO"
-
-    def path() -> ScoringPath:
-        return ScoringPath(None if no_head else head, not no_packing, trainer.temperature, compiled)
-
-    def fault(candidate: ScoringPath) -> str | None:
-        if candidate.head is None and not candidate.packed:
-            return None
-        with trainer.accelerator.autocast():
-            return path_fault(candidate, model, args.bf16 or args.fp16 or args.tf32 or model.dtype.itemsize < 4)
-
-    if found := fault(path()):
-        no_head = no_head or fault(ScoringPath(head, False, trainer.temperature))
-        no_packing = no_packing or fault(path())
-        logger.warning("A part of the tuned path is off, because %s.", found)
+    # Every process takes one path, also where only the first has loaded the weights.
+    found = gather_object([_faults(trainer, model, None if no_head else head, not no_packing)])
+    in_head, in_packing = (next(filter(None, part), None) for part in zip(*found, strict=True))
+    for fault in filter(None, [in_head, in_packing]):
+        logger.warning("A part of the tuned path is off, because %s.", fault)
+    no_head, no_packing = no_head or in_head, no_packing or in_packing
     if no_head and args.entropy_backend == "liger":
         hint = ' On Hopper a trained head needs bf16 and `pip install "liger-kernel[cutedsl]"`.' * (
             device.type == "cuda"
         )
         raise InputError(f"entropy_backend='liger' can't be used: {no_head}. Use 'auto' or 'trl'.{hint}")
-    logger.info("Entropy back end: %s.", f"trl, because {no_head}" if no_head else f"liger ({head.description})")
+    logger.info("Entropy back end: %s.", f"trl, because {no_head}" if no_head else head.description)
     logger.info(
         "Backbone: %s.", f"padded rows, because {no_packing}" if no_packing else "real tokens, each prompt once"
     )
-    return path()
+    compiled = trainer.accelerator.state.dynamo_plugin.backend != "NO"
+    return ScoringPath(None if no_head else head, not no_packing, trainer.temperature, compiled)
 
 
-def _preference_for_trl(device: torch.device, model: Any, one_pass: bool) -> str | None:
+def _faults(trainer: Any, model: Any, head: Head | None, packed: bool) -> tuple[str | None, str | None]:
+    """What goes wrong in the head, and in packing: first in their kernels, then in the whole model."""
+    device, config = trainer.accelerator.device, model.config.get_text_config()
+    dtype = _HALF_DTYPES.get(trainer.args.mixed_precision, model.dtype)
+    in_head = None if head is None else head_fault(head, config, device, dtype)
+    in_packing = attention_fault(config, device, dtype) if packed else None
+    path = ScoringPath(None if in_head else head, packed and not in_packing, trainer.temperature)
+    half_precision = bool(trainer.args.tf32) or min(dtype.itemsize, model.dtype.itemsize) < 4
+
+    def fault(**changes: Any) -> str | None:
+        return _model_fault(trainer, model, dataclasses.replace(path, **changes), half_precision)
+
+    if found := fault():
+        if path.head is not None and (alone := fault(packed=False)):
+            return alone, in_packing or fault(head=None)
+        return in_head, found
+    return in_head, in_packing
+
+
+def _model_fault(trainer: Any, model: Any, path: ScoringPath, half_precision: bool) -> str | None:
+    if (path.head is None and not path.packed) or (trainer.is_fsdp_enabled and model.device.type == "meta"):
+        return None
+    if model.device.type != "cpu" or trainer.accelerator.device.type == "cpu":
+        with trainer.accelerator.autocast():
+            return path_fault(path, model, half_precision)
+    # FSDP and DeepSpeed move the model when training starts, and whole it may not fit. The GPU's kernels are already
+    # checked, so the CPU's can stand in for them.
+    head = path.head and HEADS[False, path.head.differentiable is not None]
+    with runnable_on_cpu(model):
+        return path_fault(dataclasses.replace(path, head=head), model, half_precision)
+
+
+def _preference_for_trl(device: torch.device, one_pass: bool) -> str | None:
     if device.type not in ("cpu", "cuda"):
         return f"no other head is tuned for {device.type}"
-    if model.device.type != device.type:
-        return f"the model isn't on {device.type} yet, so no other head can be checked there"
     if device.type == "cuda" and not one_pass:
         return "the head's weight or the entropy needs a gradient, which TRL's Triton kernel gives"
     return None

@@ -1,8 +1,13 @@
-"""Why a part of the tuned path would change a model's results. Each function gives the reason, or `None`."""
+"""Why a part of the tuned path would change a model's results or its user's choice.
+
+Each function gives the reason, or `None`.
+"""
 
 from typing import Any
 
 from torch import nn
+
+from trl_zvp.heads.attention import chosen_kernels
 
 _LOGIT_SCALES = ("logit_scale", "logits_scaling", "lm_head_multiplier", "output_multiplier")
 # In these, tokens meet only in attention, and know their place only by the positions that they are given.
@@ -16,7 +21,7 @@ def head_obstacle(model: Any) -> str | None:
         return f"the LM head is a {type(head).__name__}, whose weight can't be read around the adapter or wrapper"
     if head.bias is not None:
         return "the LM head has a bias"
-    if head.weight.is_meta:
+    if head.weight.is_meta and hasattr(head, "_hf_hook"):  # without the hook, FSDP has yet to load it
         return "the LM head is offloaded"
     if getattr(config, "final_logit_softcapping", None):
         return "the model puts a soft cap on its logits"
@@ -44,4 +49,14 @@ def packing_obstacle(model: Any) -> str | None:
     for adapter in getattr(model, "peft_config", {}).values():
         if adapter.peft_type not in ("LORA", "IA3") or getattr(adapter, "alora_invocation_tokens", None):
             return "the adapter is neither a plain LoRA nor an IA3"
+    return None
+
+
+def attention_obstacle(model: Any) -> str | None:
+    """Packed attention is SDPA, which must not replace an attention that the user chose."""
+    chosen, kernels = model.config.get_text_config()._attn_implementation, chosen_kernels() or ()
+    if chosen != "sdpa":
+        return f"the model keeps its {chosen} attention, and only attn_implementation='sdpa' is packed"
+    if "CUDNN_ATTENTION" in kernels and "FLASH_ATTENTION" not in kernels:
+        return "SDPA keeps its cuDNN kernel, which would be built anew for each packed shape"
     return None
