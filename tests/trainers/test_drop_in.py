@@ -260,5 +260,5 @@ def test_too_few_prompts_for_a_batch(tmp_path):
 def test_auto_logs_its_choice(tmp_path, caplog):
     with caplog.at_level(logging.INFO, logger="trl_zvp"):
         assert make_trainer(tmp_path).entropy_backend == "liger"
-    assert "Entropy back end: liger" in caplog.text
+    assert "Entropy back end: two passes in chunked torch" in caplog.text
     assert "Backbone: real tokens, each prompt once" in caplog.text
