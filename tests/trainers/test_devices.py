@@ -1,6 +1,8 @@
-"""bf16 on each device. `pytest -m gpu` runs the CUDA cases; they need no download."""
+"""Half precision on each device. `pytest -m gpu` runs the CUDA cases; they need no download."""
 
 import pytest
+import torch
+from accelerate import Accelerator
 
 from tests.heads.test_packing import with_lora
 from tests.reference import reference_change
@@ -18,11 +20,10 @@ def wide_model():
     return tiny_model(hidden_size=128, head_dim=32, vocab_size=1024, initializer_range=0.05)
 
 
-def trainer_on(device, backend, *arguments, **changes):
+def trainer_on(device, backend, *arguments, model=None, precision="bf16", **changes):
+    changes |= {"use_cpu": device == "cpu", precision: True, "entropy_backend": backend}
     try:
-        return make_trainer(
-            *arguments, model=wide_model(), use_cpu=device == "cpu", bf16=True, entropy_backend=backend, **changes
-        )
+        return make_trainer(*arguments, model=model or wide_model(), **changes)
     except InputError as error:
         if (device, backend) == ("cuda", "liger") and "cutedsl" in str(error):
             pytest.skip(str(error))
@@ -42,14 +43,45 @@ def test_a_step_matches_the_reference(tmp_path, device, backend, shaping):
     assert relative_error(weight_change(trainer), expected) < 0.05
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_a_lora_step_matches_the_reference(tmp_path, device, backend, precision):
-    script, model = Script(lengths=(8, 30)), with_lora(wide_model())
+@pytest.fixture
+def loss_scale(monkeypatch):
+    """Sets the first scale of fp16 training. accelerate gives a CPU no autocast and no scaler, so they are put in."""
+    start = Accelerator.__init__
+
+    def set_scale(scale):
+        def start_with_scaler(accelerator, *args, **kwargs):
+            start(accelerator, *args, **kwargs)
+            if accelerator.mixed_precision == "fp16":
+                accelerator.native_amp = True
+                accelerator.scaler = torch.amp.GradScaler(accelerator.device.type, init_scale=scale)
+
+        monkeypatch.setattr(Accelerator, "__init__", start_with_scaler)
+
+    return set_scale
+
+
+@pytest.mark.parametrize(
+    ("precision", "lora", "dtype", "tolerance"),
+    [("bf16", True, torch.bfloat16, 0.05), ("fp16", True, torch.float16, 0.01), ("fp16", False, torch.float16, 0.01)],
+)
+def test_a_step_under_autocast(tmp_path, device, backend, loss_scale, precision, lora, dtype, tolerance):
+    loss_scale(1024.0)
+    script, model, seen = Script(), with_lora(wide_model()) if lora else wide_model(), set()
     expected = reference_change(model, script.groups.values(), {"temperature": 0.7})
-    changes = {"use_cpu": device == "cpu", precision: True, "entropy_backend": backend, "temperature": 0.7}
-    trainer = make_trainer(tmp_path, script, model=model, **changes)
-    assert trainer.path.packed and trainer.entropy_backend == backend.replace("auto", "liger")
-    assert relative_error(weight_change(trainer), expected) < 0.05
+    trainer = trainer_on(device, backend, tmp_path, script, model=model, precision=precision, temperature=0.7)
+    assert trainer.path.packed
+    assert trainer.entropy_backend == backend.replace("auto", "trl" if device == "cuda" and not lora else "liger")
+    layer = trainer.bare_model.model.layers[0].mlp.down_proj
+    layer.register_forward_hook(lambda _, __, output: seen.add(output.dtype))
+    assert relative_error(weight_change(trainer), expected) < tolerance
+    assert seen == {dtype}
+
+
+def test_an_overflow_in_fp16_skips_the_step_and_lowers_the_scale(tmp_path, device, backend, loss_scale):
+    loss_scale(2.0**40)
+    trainer = trainer_on(device, backend, tmp_path, Script(), model=with_lora(wide_model()), precision="fp16")
+    assert not weight_change(trainer).any()
+    assert trainer.accelerator.scaler.get_scale() == 2.0**39
 
 
 def test_a_short_run_learns(tmp_path, device, backend):
