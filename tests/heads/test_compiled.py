@@ -35,6 +35,7 @@ def compiled_step(tmp_path, monkeypatch):
         trainer = make_trainer(tmp_path, script, *classes, model=model, **changes)
         change = weight_change(trainer)
         assert classes or (trainer.path.packed and relative_error(change, expected) < 1e-3)
+        assert model.model.layers[0].self_attn.config is model.config
         return list(graphs)
 
     yield step

@@ -99,21 +99,29 @@ class _PackedConfig:
 
     _attn_implementation = _NAME
 
-    def __init__(self, original: Any) -> None:
-        self.original = original
+    def __init__(self, original: Any, held: bool = False) -> None:
+        self.original, self.held = original, held
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.original, name)
 
 
 def _enter(module: Any, args: Any, kwargs: dict[str, Any]) -> None:
-    if "packed_rows" in kwargs:
+    if "packed_rows" in kwargs and not isinstance(module.config, _PackedConfig):
         module.config = _PackedConfig(module.config)
 
 
 def _leave(module: Any, *_: Any) -> None:
-    if isinstance(module.config, _PackedConfig):
+    if isinstance(module.config, _PackedConfig) and not module.config.held:
         module.config = module.config.original
+
+
+@torch.compiler.disable
+def hold_packed(model: Any, held: bool) -> None:
+    """Make or undo the switch for all layers at once. Torch can't compile a checkpointed layer that makes its own."""
+    for module in model.modules():
+        if _enter in module._forward_pre_hooks.values():
+            module.config = _PackedConfig(module.config, held) if held else module.config.original
 
 
 def accept_packed_rows(model: Any) -> None:

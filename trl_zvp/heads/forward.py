@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from trl.trainer.utils import FusedCausalLMOutput
 
+from trl_zvp.heads.attention import hold_packed
 from trl_zvp.heads.packing import IGNORED, pack
 from trl_zvp.heads.table import Head
 
@@ -38,10 +39,16 @@ class ScoringPath:
         if laid_out is None:
             return trl_head(labels=labels, **inputs)
         given, targets, places = laid_out
-        if self.head is None:
-            output = trl_head(shift_labels=targets, **given)
-        else:
-            output = model.base_model(**given | {"use_cache": False})
+        if held := self.compiled and "packed_rows" in given:
+            hold_packed(model, True)
+        try:
+            if self.head is None:
+                output = trl_head(shift_labels=targets, **given)
+            else:
+                output = model.base_model(**given | {"use_cache": False})
+        finally:
+            if held:
+                hold_packed(model, False)
         return self._read_off(model, output, labels, targets, places, with_entropy)
 
     # The sizes in these two depend on the values of the batch, so each batch would be compiled anew.
