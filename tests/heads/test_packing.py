@@ -99,6 +99,16 @@ def test_lora_dropout_draws_the_same_masks_when_checkpointing_repeats_a_layer(tm
     assert relative_error(change(0.3, False), change(0.0, False)) > 0.1
 
 
+def test_without_packing_lora_dropout_draws_grpos_masks(tmp_path):
+    def change(*classes, **changes):
+        model = with_lora(tiny_model(), lora_dropout=0.3)
+        return weight_change(make_trainer(tmp_path, Script([MIXED] * 4), *classes, model=model, **IN_FOUR, **changes))
+
+    expected = change(GRPOTrainer, GRPOConfig)
+    assert relative_error(change(pack_tokens=False), expected) < 1e-4
+    assert relative_error(change(), expected) > 0.1
+
+
 @pytest.mark.parametrize("name", ["qwen3", "mistral, window", "gemma3 with vision"])
 def test_no_tensor_is_tokens_by_tokens(tmp_path, monkeypatch, name):
     monkeypatch.setattr(attention, "WINDOW_BLOCK", 32)
