@@ -1,6 +1,7 @@
 """Spare `generate` the rows that need no work: repeats of a prompt, and responses that have ended.
 
-`generate` still gets logits for every row, so it draws the same random numbers and the same samples.
+`generate` still gets logits for every row, so it draws the same random numbers. The samples can still differ, above all
+in half precision, because a matrix product may round differently when it has fewer rows.
 """
 
 from collections.abc import Iterator
