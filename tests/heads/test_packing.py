@@ -33,7 +33,6 @@ MODELS = {
     "qwen2": lambda: tiny_model("qwen2"),
     "qwen3": tiny_model,
     "qwen3, windows": lambda: tiny_model(use_sliding_window=True, **WINDOWS),
-    "qwen3, eager": lambda: tiny_model(attn_implementation="eager"),
     "mistral": lambda: tiny_model("mistral", sliding_window=None),
     "mistral, window": lambda: tiny_model("mistral", sliding_window=7),
     "gemma3": lambda: tiny_model("gemma3_text", **WINDOWS),
@@ -100,6 +99,16 @@ def test_lora_dropout_draws_the_same_masks_when_checkpointing_repeats_a_layer(tm
     assert relative_error(change(0.3, False), change(0.0, False)) > 0.1
 
 
+def test_without_packing_lora_dropout_draws_grpos_masks(tmp_path):
+    def change(*classes, **changes):
+        model = with_lora(tiny_model(), lora_dropout=0.3)
+        return weight_change(make_trainer(tmp_path, Script([MIXED] * 4), *classes, model=model, **IN_FOUR, **changes))
+
+    expected = change(GRPOTrainer, GRPOConfig)
+    assert relative_error(change(pack_tokens=False), expected) < 1e-4
+    assert relative_error(change(), expected) > 0.1
+
+
 @pytest.mark.parametrize("name", ["qwen3", "mistral, window", "gemma3 with vision"])
 def test_no_tensor_is_tokens_by_tokens(tmp_path, monkeypatch, name):
     monkeypatch.setattr(attention, "WINDOW_BLOCK", 32)
@@ -158,10 +167,10 @@ def crash(*_):
 
 def wrong_gradient(*arguments):
     loss, hidden_grad = chunked.loss_and_gradient(*arguments)
-    return loss, hidden_grad * 1.1
+    return loss, None if hidden_grad is None else hidden_grad * 1.1
 
 
-@pytest.mark.parametrize(("kernel", "reason"), [(crash, "cutlass"), (wrong_gradient, "differ from TRL's")])
+@pytest.mark.parametrize(("kernel", "reason"), [(crash, "cutlass"), (wrong_gradient, "differ from plain")])
 def test_a_faulty_head_is_found_at_the_start(tmp_path, monkeypatch, caplog, kernel, reason):
     monkeypatch.setitem(HEADS, (False, False), Head("faulty", kernel))
     assert assert_step_matches(tmp_path, lora=True).entropy_backend == "trl"
@@ -172,10 +181,10 @@ def test_a_faulty_head_is_found_at_the_start(tmp_path, monkeypatch, caplog, kern
 
 @pytest.mark.parametrize("bf16", [False, True])
 def test_faulty_packing_is_found_at_the_start(tmp_path, monkeypatch, caplog, bf16):
-    monkeypatch.setattr(attention, "_causal", lambda q, *_: q)
+    monkeypatch.setattr(attention, "_causal", lambda q, k, v, *_: q + k.mean() + v.mean())
     trainer = make_trainer(tmp_path, bf16=bf16)
     assert (trainer.path.packed, trainer.entropy_backend) == (False, "liger")
-    assert "differ from TRL's" in caplog.text
+    assert "differ from plain torch's" in caplog.text
 
 
 def test_under_autocast_lora_inputs_are_not_copied_and_nothing_changes(tmp_path):

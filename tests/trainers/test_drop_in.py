@@ -268,6 +268,9 @@ def test_the_path_that_is_logged_is_the_one_that_runs(tmp_path, caplog, tuned):
     with mock.patch.object(Head, "__call__", autospec=True, side_effect=Head.__call__) as our_head:
         trainer.train()
     assert (
-        our_head.called == tuned == ("Entropy back end: trl" not in caplog.text) == (trainer.entropy_backend == "liger")
+        our_head.called
+        == tuned
+        == ("back end: two passes in chunked torch" in caplog.text)
+        == (trainer.entropy_backend == "liger")
     )
     assert (set(rows) == {1}) == tuned == ("Backbone: real tokens, each prompt once" in caplog.text)
