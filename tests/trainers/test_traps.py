@@ -7,6 +7,7 @@ from peft import LoraConfig, get_peft_model
 
 from tests.support import even_first_token, flags, make_trainer, prompts_dataset, tiny_model
 from tests.trainers.test_drop_in import zvp_warnings
+from tests.vllm_stand_in import vllm_stand_in
 from trl_zvp import InputError, probe_model
 from trl_zvp.cli import main
 
@@ -60,6 +61,13 @@ def test_a_resumed_run_of_the_same_length_is_left_in_peace(tmp_path):
     }
     make_trainer(tmp_path, **changes).train()
     assert not said(lambda: make_trainer(tmp_path, **changes).train(str(tmp_path / "checkpoint-2")), "jumps")
+
+
+@pytest.mark.parametrize("adapter", [LoraConfig(target_modules=["q_proj"]), None])
+def test_an_adapter_on_its_way_to_vllm(tmp_path, model_dir, adapter):
+    with vllm_stand_in(torch.bfloat16):
+        trainer = make_trainer(tmp_path, model=model_dir, extra={"peft_config": adapter}, use_vllm=True)
+        assert len(said(trainer.train, "sends to vLLM")) == (adapter is not None)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])

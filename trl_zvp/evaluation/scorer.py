@@ -17,7 +17,7 @@ from trl_zvp.store.files import Record
 from trl_zvp.store.sampling import Sampling
 from trl_zvp.task import Task
 from trl_zvp.trainers.batches import Limits
-from trl_zvp.trainers.generation import Engine, Generation, learns_a_prompt, without_adapter
+from trl_zvp.trainers.generation import Engine, Generation
 from trl_zvp.trainers.hooks.sampling import SamplingHooks
 
 
@@ -42,7 +42,7 @@ def build_scorer(
     scorer.reward_weights[: len(weights)] = torch.tensor(weights)
     scorer.judge.weigh_by(scorer.reward_weights)
     scorer.judge.seen = task.rewards_seen
-    drops_rows = model is not None and not (learns_a_prompt(model) or packing_obstacle(without_adapter(model)))
+    drops_rows = model is not None and not packing_obstacle(model)
     scorer.generation = Generation(scorer.model, drops_rows, engine=engine)
     return scorer
 

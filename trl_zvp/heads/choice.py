@@ -28,7 +28,7 @@ def choose_path(trainer: Any, model: Any, reference: Any) -> ScoringPath:
     no_head = _setting_obstacle(trainer) or head_obstacle(model)
     if args.entropy_backend == "auto":
         no_head = no_head or _preference_for_trl(device, one_pass=head.differentiable is None)
-    no_packing = packing_obstacle(model) or attention_obstacle(model)
+    no_packing = packing_obstacle(trainer.model) or attention_obstacle(model)
     if args.neftune_noise_alpha is not None:
         no_packing = "NEFTune scales its noise by the length of the row"
     if _is_partitioned(trainer):

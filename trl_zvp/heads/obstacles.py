@@ -5,6 +5,7 @@ Each function gives the reason, or `None`.
 
 from typing import Any
 
+from accelerate.utils import is_peft_model
 from torch import nn
 
 from trl_zvp.heads.attention import chosen_kernels
@@ -32,7 +33,8 @@ def head_obstacle(model: Any) -> str | None:
 
 
 def packing_obstacle(model: Any) -> str | None:
-    """Packing needs each token's state to depend on nothing but the tokens before it."""
+    """Packing needs each token's state to depend on nothing but the tokens before it. It takes PEFT's wrapper too."""
+    adapters, model = getattr(model, "peft_config", {}), model.get_base_model() if is_peft_model(model) else model
     config = model.config.get_text_config()
     if not {model.config.model_type, config.model_type} <= set(_PLAIN_DECODERS):
         return f"the model is a {model.config.model_type}, and not a Llama, Qwen2, Qwen3, Mistral or Gemma 3"
@@ -46,7 +48,7 @@ def packing_obstacle(model: Any) -> str | None:
         return "the model's attention is not causal"
     if any(kind in str(config.rope_parameters) for kind in ("dynamic", "longrope")):
         return "the model scales its positions by the length of the batch"
-    for adapter in getattr(model, "peft_config", {}).values():
+    for adapter in adapters.values():
         if adapter.peft_type not in ("LORA", "IA3") or getattr(adapter, "alora_invocation_tokens", None):
             return "the adapter is neither a plain LoRA nor an IA3"
     return None

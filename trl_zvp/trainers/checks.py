@@ -106,10 +106,13 @@ def warn_of_traps(trainer: Any, base: Base | None) -> None:
             "result of tokenizer.apply_chat_template(messages, tokenize=False, continue_final_message=True)."
         )
     if trainer.use_vllm and is_peft_model(trainer.model):
+        drifts = trainer.model.dtype != torch.float32 and SpecifierSet("<1.18").contains(version("trl"))
         _warn(
             "TRL merges the adapter into the weights that it sends to vLLM, and half precision rounds away much of a "
             "small adapter. The responses then come from a model that lags behind the trained one, and so do held-out "
             "scores during training. Keep vllm_importance_sampling_correction on, and score with `trl-zvp eval`."
+            + " This TRL also merges in place, so the base weights drift with each update. Use TRL 1.20."
+            * drifts
         )
 
 

@@ -18,6 +18,7 @@ from trl_zvp.config import MonitoredGRPOConfig
 from trl_zvp.data.templates import Template
 from trl_zvp.errors import InputError
 from trl_zvp.heads.choice import choose_path
+from trl_zvp.heads.obstacles import packing_obstacle
 from trl_zvp.method.rollouts import Rollouts
 from trl_zvp.method.scores import mean_scores
 from trl_zvp.publishing import card, hub
@@ -28,7 +29,7 @@ from trl_zvp.task import Code, code_of
 from trl_zvp.trainers import checks
 from trl_zvp.trainers.advantages import Advantages
 from trl_zvp.trainers.batches import InBatches, Limits, rows_that_fit
-from trl_zvp.trainers.generation import Generation, learns_a_prompt, without_adapter
+from trl_zvp.trainers.generation import Generation, without_adapter
 from trl_zvp.trainers.hooks.storing import StoringHooks
 from trl_zvp.trainers.ledger import Ledger
 
@@ -83,11 +84,9 @@ class ComposedTrainer(StoringHooks):
         reference = self.ref_model and self.accelerator.unwrap_model(self.ref_model)
         self.path = choose_path(self, without_adapter(self.model), reference)
         self.entropy_backend = "trl" if self.path.head is None else "liger"
-        if learns_a_prompt(self.model):
-            self.path = replace(self.path, packed=False)
         merges = args.merge_adapter_for_sampling and not (self.is_fsdp_enabled or self.is_deepspeed_enabled)
         merges = merges and not self.use_vllm and checks.merging_is_lossless(self.model, args)
-        self.generation = Generation(self.model, self.path.packed, merges)
+        self.generation = Generation(self.model, args.pack_tokens and not packing_obstacle(self.model), merges)
         self.advantages = Advantages(rule, args, functools.partial(self.accelerator.reduce, reduction="sum"))
         self.ledger = Ledger(self.choices, self.judge, args, self.train_dataset)
         self.alarms = self.ledger.alarms

@@ -20,11 +20,6 @@ def without_adapter(model: Any) -> Any:
     return model.get_base_model() if is_peft_model(model) else model
 
 
-def learns_a_prompt(model: Any) -> bool:
-    """Prompt tuning and prefix tuning put tokens of their own before each row."""
-    return is_peft_model(model) and model.active_peft_config.is_prompt_learning
-
-
 @dataclass(frozen=True)
 class Generation:
     model: Any
