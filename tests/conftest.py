@@ -18,7 +18,7 @@ import torch
 
 from tests.support import TOKENIZER, tiny_model
 from trl_zvp import InputError
-from trl_zvp.commands.compare import schedule
+from trl_zvp.commands.compare import pool
 
 
 def pytest_runtest_setup(item):
@@ -76,6 +76,6 @@ def started(monkeypatch):
         def stop(self):
             pass
 
-    monkeypatch.setattr(schedule, "Child", InThisProcess)
-    monkeypatch.setattr(schedule.time, "sleep", lambda _: None)
+    monkeypatch.setattr(pool, "Child", InThisProcess)
+    monkeypatch.setattr(pool.time, "sleep", lambda _: None)
     return jobs

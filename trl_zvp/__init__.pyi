@@ -1,5 +1,6 @@
 from .callbacks.live import LiveCurves as LiveCurves
 from .commands.compare import compare as compare
+from .commands.tune import tune as tune
 from .config import DynamicSamplingConfig as DynamicSamplingConfig
 from .config import GRESOConfig as GRESOConfig
 from .config import MonitoredGRPOConfig as MonitoredGRPOConfig
@@ -8,6 +9,7 @@ from .data import load_problems as load_problems
 from .data.arithmetic import arithmetic_problems as arithmetic_problems
 from .data.arithmetic import last_number_reward as last_number_reward
 from .errors import InputError as InputError
+from .errors import NoVerdictError as NoVerdictError
 from .errors import SamplingLimitError as SamplingLimitError
 from .errors import ZVPWarning as ZVPWarning
 from .evaluation.evaluate import evaluate_model as evaluate_model

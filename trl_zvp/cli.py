@@ -10,10 +10,11 @@ from pkgutil import resolve_name
 from typing import Any
 
 import trl_zvp
-from trl_zvp.errors import InputError, SamplingLimitError, ZVPWarning
+from trl_zvp.errors import InputError, NoVerdictError, SamplingLimitError, ZVPWarning
 from trl_zvp.grading.calls import arose_in_reward
 
 _RECIPE_COMMANDS = ("probe", "train")
+_ON_TOP_OF_RECIPES = ("compare", "tune")
 
 
 class _Command(argparse.ArgumentParser):
@@ -44,7 +45,7 @@ def build_parser() -> argparse.ArgumentParser:
     def command(name: str, calls: str, summary: str, shows: str | None = None, defaults_from: str = "") -> Any:
         """`shows` is a format for the function's result. TRL's parser reads the flags of a recipe's command."""
         options: dict[str, Any] = {"argument_default": argparse.SUPPRESS, "add_help": name not in _RECIPE_COMMANDS}
-        options["allow_abbrev"] = name != "compare"  # it passes on the flags that it doesn't know
+        options["allow_abbrev"] = name not in _ON_TOP_OF_RECIPES  # it passes on the flags that it doesn't know
         sub = commands.add_parser(name, help=summary, description=summary, **options)
         sub.set_defaults(calls=f"trl_zvp.{calls}", shows=shows, command=name)
         sub.set_defaults(defaults_from=f"trl_zvp.{defaults_from or calls}")
@@ -60,7 +61,7 @@ def build_parser() -> argparse.ArgumentParser:
     command("train", "commands.train:train", "train with RL-ZVP or a rival method")
 
     summary = "train several methods on several seeds, and say which is better; other flags are those of train"
-    add = command("compare", "commands.compare:compare", summary)
+    add = command("compare", "commands.compare.schedule:compare_command", summary, None, "commands.compare:compare")
     add("--config", metavar="FILE.yaml", help="the recipe")
     add("--methods", nargs="+", metavar="METHOD[:KEY=VALUE,...]", help="the first is the baseline")
     add("--seeds", type=int, help="how many")
@@ -68,6 +69,16 @@ def build_parser() -> argparse.ArgumentParser:
     add("--budget_size", type=float, help="(for rollouts and updates: the recipe's length)")
     add("--benchmarks", nargs="+", metavar="NAME_OR_FILE", help="(the recipe's held-out data)")
     add("--workers", type=int, help="runs at a time (one for each GPU)")
+    add("--tune", **switch, help="first find each method's own learning rate")
+    add("--output_dir")
+
+    summary = "spend some hours on the best model: search rates, then train the winner; other flags are those of train"
+    add = command("tune", "commands.tune:tune", summary)
+    add("--config", metavar="FILE.yaml", help="the recipe")
+    add("--methods", nargs="+", metavar="METHOD[:KEY=VALUE,...]")
+    add("--hours", type=float, required=True, help="for everything; it may be a fraction")
+    add("--benchmarks", nargs="+", metavar="NAME_OR_FILE", help="(the recipe's held-out data)")
+    add("--workers", type=int, help="trials at a time (one for each GPU)")
     add("--output_dir")
 
     summary = "score a model on held-out problems; run it again to resume"
@@ -151,7 +162,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = vars(parsed)
     command, calls, shows, _ = (options.pop(name) for name in ("command", "calls", "shows", "defaults_from"))
     has_recipe = "config" in options or any(flag.partition("=")[0] == "--dataset_name" for flag in flags)
-    if command == "compare" or (command == "eval" and has_recipe):
+    if command in _ON_TOP_OF_RECIPES or (command == "eval" and has_recipe):
         options["flags"] = flags
     elif flags and command not in _RECIPE_COMMANDS:
         parser.error(f"unrecognized arguments: {' '.join(flags)}")
@@ -163,14 +174,15 @@ def main(argv: Sequence[str] | None = None) -> int:
             result = resolve_name(calls)(**options)
         if shows:
             print(shows.format(result))
-    except (InputError, SamplingLimitError, OSError) as error:
+    except (InputError, NoVerdictError, SamplingLimitError, OSError) as error:
         if arose_in_reward(error):
             raise
         print(f"trl-zvp: error: {error}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
         print(
-            "trl-zvp: interrupted. The same train, eval or compare command resumes from what is saved.", file=sys.stderr
+            "trl-zvp: interrupted. The same train, eval, compare or tune command resumes from what is saved.",
+            file=sys.stderr,
         )
         return 130
     return 0

@@ -16,14 +16,14 @@ from trl_zvp.method.rules.zvp import ENTROPY_PEAKS, SHAPINGS
 from trl_zvp.sampling.prompts.greso import P_RANGE
 
 ENTROPY_BACKENDS = ("auto", "liger", "trl")
-LENGTH = ("max_steps", "num_train_epochs", "max_rollouts")
+LENGTH = ("max_steps", "num_train_epochs", "max_rollouts", "max_hours")
 _CHOICES = {"entropy_backend": ENTROPY_BACKENDS, "zvp_shaping": SHAPINGS, "zvp_entropy_peak": ENTROPY_PEAKS}
 _RANGES: dict[str, tuple[float, ...]] = dict.fromkeys(["zvp_alpha", "zvp_positive_weight", "zvp_negative_weight"], (0,))
 _RANGES |= dict.fromkeys(["greso_p_step", "greso_target_easy", "greso_target_hard"], (0, 1))
 _RANGES |= dict.fromkeys(["greso_p_easy", "greso_p_hard"], P_RANGE)
 # The beginnings of the settings that concern a run's length, logs, evaluation, files or hardware.
 _HARMLESS = (
-    "max_steps|num_train_epochs|max_rollouts|max_sampling_rounds|resume_from|output_dir|save_|enable_jit|do_|run_name|"
+    "max_steps|num_train_epochs|max_rollouts|max_hours|max_sampling_rounds|resume_from|output_dir|save_|enable_jit|do_|run_name|"
     "log|report_to|project|trackio_|disable_tqdm|num_completions_to_print|skip_memory|include_|debug|hub_|push_to_hub|"
     "eval_|.*_eval|metric_for_best|greater_is_better|per_device_|gradient_accumulation|steps_per_generation|local_rank|"
     "use_cpu|dataloader_|ddp_|fsdp|deepspeed|accelerator_config|parallelism|.*_checkpointing|torch_|pad_to_multiple|"
@@ -88,7 +88,6 @@ class MonitoredGRPOConfig(GRPOConfig):
     merge_adapter_for_sampling: bool = setting(
         False, "With float32 weights, sample for training with LoRA merged in. Faster, but a seed gives other samples."
     )
-    keep_base_model: bool = setting(False, "Save an adapter's base model in the run, if it exists only in memory.")
 
     zvp_alpha: float = setting(0.1, "Scale of the shaped term. 0 is GRPO.")
     zvp_positive_weight: float = setting(1.0, "Multiplies alpha in all-right groups. 0 turns that side off.")
@@ -121,6 +120,13 @@ class MonitoredGRPOConfig(GRPOConfig):
         None, "Fewest prompts in a round. Unset: 64, or the prompts in a rollout batch if that is fewer."
     )
 
+    max_hours: float | None = setting(
+        None,
+        "End training within this time, with the learning-rate schedule spread over it. Overrides num_train_epochs.",
+    )
+    keep_best: bool = setting(False, "End with the checkpoint that scored best on the held-out data.")
+    keep_base_model: bool = setting(False, "Save an adapter's base model in the run, if it exists only in memory.")
+
     def __post_init__(self) -> None:
         self.validate()
         if self.bf16 is None and not self.use_cpu and not torch.accelerator.is_available():
@@ -138,10 +144,17 @@ class MonitoredGRPOConfig(GRPOConfig):
         adopted.__dict__ = args.__dict__
         return adopted
 
+    @property
+    def is_adopted(self) -> bool:
+        """Whether the user made a plain `GRPOConfig`, which takes none of these settings."""
+        return "zvp_alpha" not in vars(self)
+
     def validate(self) -> None:
         """Raise `InputError` for a setting outside its valid values."""
         if self.zvp_reward_threshold is not None:
             require_number("zvp_reward_threshold", self.zvp_reward_threshold)
+        if self.max_hours is not None:
+            require_number("max_hours", self.max_hours, low=1e-6)
         if isinstance(self.zvp_correctness_reward, list) and len(self.zvp_correctness_reward) == 1:
             self.zvp_correctness_reward = self.zvp_correctness_reward[0]
         for name, choices in _CHOICES.items():

@@ -13,6 +13,10 @@ class SamplingLimitError(RuntimeError):
     """Dynamic sampling ran out of rounds before it had a batch of mixed groups."""
 
 
+class NoVerdictError(RuntimeError):
+    """Runs failed, and too few are left to compare or to choose from."""
+
+
 class ZVPWarning(UserWarning):
     """A setting or a sign in training that deserves a look."""
 

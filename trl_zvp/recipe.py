@@ -1,6 +1,7 @@
 """The settings of a task and its training, from a YAML file and flags."""
 
 import argparse
+import json
 import logging
 import os
 from collections.abc import Sequence
@@ -50,6 +51,7 @@ class TaskArguments:
     keep_chat_template: bool = setting(False, "Send a text template as a user's message, through the chat template.")
     chat_template: str | None = setting(None, "Jinja that replaces the tokenizer's chat template.")
     overwrite: bool = setting(False, "Replace a finished run, or another run, in output_dir.")
+    pass_rates: str | None = setting(None, "For the probe: a JSONL file to write, with each problem's pass rate.")
     tools: list[str] | None = setting(None, "Functions that the model may call, each 'file.py:function'.")
     environment_factory: str | None = setting(None, "An environment's class, as 'file.py:Class'.")
 
@@ -119,6 +121,17 @@ def parse_recipe(
         )
     except (TypeError, ValueError) as error:  # TRL's and the Trainer's own checks
         raise InputError(str(error)) from error
+
+
+def as_settings(argv: Sequence[str]) -> dict[str, Any]:
+    """The settings in which a file and its flags differ from the defaults, as a YAML file would hold them."""
+    least = ["--model_name_or_path", "?", "--dataset_name", "?"]
+    own, default = (
+        {k: v for part in parse_recipe(x, training=False) for k, v in vars(part).items()} for x in (argv, least)
+    )
+    environment = read_config(Path(argv[1])).get("env") if argv[0] == "--config" else None
+    changed = {name: value for name, value in own.items() if value != default[name]}
+    return json.loads(json.dumps(changed)) | ({"env": environment} if environment else {})
 
 
 def _renamed(flag: str) -> str:

@@ -11,11 +11,12 @@ from typing import Any, NamedTuple, Self, cast
 import torch
 from trl.trainer.utils import get_callable_name
 
+from trl_zvp.code_digests import code_digest, logic_digest
 from trl_zvp.data.templates import Template
 from trl_zvp.errors import InputError
 from trl_zvp.method.judge import KNOWN_CORRECTNESS_REWARDS
 from trl_zvp.store.files import Record
-from trl_zvp.user_code import code_digest, import_function, import_path
+from trl_zvp.user_code import import_function, import_path
 
 # The settings of a trainer's config that belong to the task.
 JUDGING = ("reward_weights", "zvp_correctness_reward", "zvp_reward_threshold")
@@ -112,7 +113,8 @@ class Task:
     def digests(self) -> dict[str, list[str]]:
         """They change when the code does."""
         groups = {"the reward code": REWARDS, "the tools' code": ("tools", "environment_factory")}
-        return {what: [code_digest(code.value) for code in self.of_role(*roles)] for what, roles in groups.items()}
+        digests = {what: [code_digest(code.value) for code in self.of_role(*roles)] for what, roles in groups.items()}
+        return digests | {"what the task's code uses": [logic_digest(c.value) for c in self.code if callable(c.value)]}
 
     def with_code(self, roles: Iterable[str], code: list[Code]) -> Self:
         """With `code` in place of all that had these roles."""

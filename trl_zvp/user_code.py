@@ -1,9 +1,6 @@
-"""Import a user's function from a path that they gave, and recognise it again."""
+"""Import a user's function from a path that they gave, and find the path of one."""
 
 import ast
-import functools
-import hashlib
-import inspect
 import os
 import re
 import sys
@@ -80,19 +77,3 @@ def import_path(function: Any) -> str | None:
     place = module.__name__ if module.__package__ else getattr(module, "__file__", None)
     is_there = getattr(module, getattr(function, "__name__", ""), None) is function
     return f"{place}:{function.__name__}" if place and is_there else None
-
-
-def code_digest(function: Any) -> str:
-    """Changes with the code in the function's file, but not with its comments, nor with a release of ours or TRL's."""
-    while isinstance(function, functools.partial):
-        function = function.func
-    function = getattr(function, "reset", function) if inspect.isclass(function) else function  # an environment
-    function = inspect.unwrap(function if inspect.isroutine(function) else type(function).__call__)
-    code = getattr(function, "__code__", None)
-    if code is None or str(function.__module__).partition(".")[0] in ("trl", "trl_zvp", "torch"):
-        return "built in"
-    if function.__module__ != "__main__" and os.path.isfile(code.co_filename):
-        text = ast.unparse(ast.parse(Path(code.co_filename).read_bytes()))
-    else:  # a script or a notebook's cell, whose other lines are settings that may change
-        text = str([code.co_code, code.co_names, [c for c in code.co_consts if isinstance(c, str | int | float)]])
-    return hashlib.sha256(text.encode()).hexdigest()[:16]

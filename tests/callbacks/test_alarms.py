@@ -1,9 +1,12 @@
 """Each alarm on a run that has its fault, and on runs that don't."""
 
 import warnings
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
+from trl import GRPOConfig
 
 from tests.reference import reference_change
 from tests.support import (
@@ -13,13 +16,16 @@ from tests.support import (
     WRONG,
     Script,
     make_trainer,
+    prompts_dataset,
     relative_error,
     step_logs,
     tiny_model,
     weight_change,
     weights,
 )
+from tests.trainers.test_drop_in import named, zvp_warnings
 from trl_zvp import ZVPWarning
+from trl_zvp.callbacks.falls import RewardFall
 
 CUT_OFF = {(group, slot) for group in (1, 3) for slot in range(4)}
 CONTINUOUS = [[0.1, 0.4, 0.2, 0.9]] * 4
@@ -46,7 +52,7 @@ RUNS = {
     "shorter and better": (shrinking([WRONG] * 3 + [MIXED], [RIGHT, WRONG, MIXED, RIGHT]), {}, {}),
     "large alpha": (Script(), {"zvp_alpha": 5.0}, {"shaping_dominates": "zvp_alpha"}),
     "no ties": (Script(CONTINUOUS), {}, {"no_ties": "zvp_shape_one_sided=True"}),
-    "several tasks": (Script([MIXED, [None] * 4, RIGHT, WRONG]), {}, {"unscored": "zvp_correctness_reward=["}),
+    "several tasks": (Script([MIXED, [None] * 4, RIGHT, WRONG]), {}, {"unscored": "gold answers"}),
     "infinite": (Script([RIGHT, WRONG, MIXED, [1, 0, 0, -float("inf")]]), {}, {"infinite_reward": "finite"}),
     "undecided": (Script([[0.6] * 4] * 4), {}, {"undecided": "zvp_reward_threshold=0.8"}),
     "no ties, no shaping": (Script(CONTINUOUS), {"zvp_alpha": 0}, {}),
@@ -94,3 +100,66 @@ def test_a_collapse_is_announced_before_the_update_that_would_cause_it_and_the_g
         response.correctness = None  # so that the reference gives it no advantage
     assert relative_error(change, reference_change(tiny_model(), groups, {})) < 1e-3
     assert (guarded.alarms.fired, step_logs(guarded)[0]["groups/frac_guarded"]) == ({}, 0.25)
+
+
+def advice(tmp_path, script, config_class=None, **changes):
+    def run():
+        make_trainer(tmp_path, script, config_class=config_class, max_steps=9, learning_rate=1e-4, **changes).train()
+
+    return " ".join(zvp_warnings(run)[1])
+
+
+@pytest.mark.parametrize(
+    ("run", "changes", "unsaid"),
+    [
+        ("collapse", {"zvp_collapse_guard": True}, "guard"),
+        ("cut off", {"mask_truncated_completions": True}, "mask_truncated"),
+        ("large alpha", {"zvp_alpha": 5.0}, "scale_rewards"),
+        ("no ties", {"zvp_shape_one_sided": True}, "one_sided"),
+        ("only zeros", {"log_completions": True, "num_completions_to_print": 1}, "log_completions"),
+        ("several tasks", {}, "zvp_correctness_reward"),
+        ("undecided", {}, "ZVPConfig"),
+    ],
+)
+def test_no_advice_names_what_is_set(tmp_path, run, changes, unsaid):
+    said = advice(tmp_path, RUNS[run][0], **changes)
+    assert said and unsaid not in said
+
+
+def test_a_grpo_config_is_told_of_ours_and_a_format_reward_is_not_offered(tmp_path):
+    extra = {"reward_funcs": [named("format"), named("xml_count"), named("solves")]}
+    said = advice(tmp_path, None, GRPOConfig, extra=extra)
+    assert "import ZVPConfig` in place of GRPOConfig, and pass it `zvp_correctness_reward='solves'`" in said
+
+
+def falls(rates, seed):
+    """Whether the alarm fires on batches of four groups of eight, whose problems differ in how hard they are."""
+    rng, watcher = np.random.default_rng(seed), RewardFall()
+    for rate in rates:
+        chances = rng.beta(0.5, 0.5 * (1 - rate) / rate, (4, 1)) if rate else np.zeros((4, 1))
+        if watcher.observe(SimpleNamespace(correctness=torch.tensor(rng.random((4, 8)) < chances).float())):
+            return True
+    return False
+
+
+def test_a_fall_in_reward_is_noticed_and_noise_is_not():
+    assert sum(falls([0.09] * 20 + [0] * 40, seed) for seed in range(20)) >= 19
+    assert all(falls(np.linspace(0.6, 0.05, 150), seed) for seed in range(5))
+    assert sum(falls([rate] * 100, seed) for rate in (0.02, 0.09, 0.5) for seed in range(15)) <= 1
+
+
+def test_a_fall_in_training_or_on_held_out_data_names_the_learning_rate(tmp_path):
+    script = Script([RIGHT, MIXED] * 8 + [WRONG] * 32)
+    _, messages = zvp_warnings(make_trainer(tmp_path, script, max_steps=12, learning_rate=3e-4).train)
+    assert (
+        "reward has fallen from 0.75 to 0" in messages[0]
+        and "It is 0.0003: restart with learning_rate=0.0001" in messages[0]
+    )
+
+    def forgets(row, trainer_state, **_):
+        return [float(trainer_state.global_step < 2 and r % 4 > 0) for r in row]
+
+    extra = {"reward_funcs": forgets, "eval_dataset": prompts_dataset(16)}
+    trainer = make_trainer(tmp_path, extra=extra, max_steps=3, eval_strategy="steps", eval_steps=1)
+    assert "Held-out accuracy has fallen from 75.0% to 0.0%" in zvp_warnings(trainer.train)[1][0]
+    assert trainer.alarms.fired["fell"] == 1

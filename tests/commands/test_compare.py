@@ -1,18 +1,21 @@
 """`compare`. A process takes seconds to start, so most tests run its jobs in this one."""
 
 import json
+import os
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import yaml
+from transformers import TrainerCallback
 
 from tests.support import TOKENIZER, even_first_token, make_trainer, prompts_dataset, settings
 from trl_zvp import InputError, compare, write_report
 from trl_zvp.cli import main
-from trl_zvp.commands.compare import schedule
+from trl_zvp.commands.compare import pool
 from trl_zvp.commands.compare.methods import folder_name, parse_methods
 from trl_zvp.commands.compare.process import Child
+from trl_zvp.method.verdicts import paired_difference
 
 
 @pytest.fixture
@@ -44,7 +47,7 @@ def test_it_goes_seed_by_seed_and_adds_to_what_is_there(recipe, started, capsys)
     assert methods[same]["difference"]["low"] < 0 < methods[same]["difference"]["high"]
     assert [method["cost"]["rollouts"] for method in methods.values()] == [32] * 3
     assert 0 < stored()["start"] < 1
-    sentence = capsys.readouterr().out.splitlines()[-3].replace("'", "&#39;")
+    sentence = capsys.readouterr().out.splitlines()[-4].replace("'", "&#39;")
     for page in (Path("out/report.html"), write_report(list(Path("out").iterdir()))):
         assert page.read_text().index(sentence) < page.read_text().index("<table>")
 
@@ -93,7 +96,7 @@ def test_a_failed_run_is_shown_the_others_go_on_and_it_resumes(recipe, started, 
         "--save_steps",
         "1",
     ]
-    assert main(command) == 0
+    assert main(command) == 1
     assert [len(method["scores"]) for method in stored()["methods"].values()] == [1, 0, 1]
     assert "rules.py:flaky failed on seed 0" in capsys.readouterr().out
     assert "out of luck" in Path("out/report.html").read_text()
@@ -111,7 +114,7 @@ def test_an_alarm_reaches_the_terminal(recipe, started, capsys):
 
 def test_runs_go_side_by_side_on_several_gpus(recipe, started, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
-    monkeypatch.setattr(schedule, "torch", SimpleNamespace(cuda=SimpleNamespace(device_count=lambda: 2)))
+    monkeypatch.setattr(pool, "torch", SimpleNamespace(cuda=SimpleNamespace(device_count=lambda: 2)))
     assert main([*recipe, "--seeds", "2", "--max_steps", "1"]) == 0
     assert [gpu for _, gpu in started] == ["3", "3", "5", "3", "5"]
 
@@ -179,3 +182,88 @@ def test_a_real_process_reports_its_error_and_gets_its_gpu(tmp_path):
 
     assert Child(fail, tmp_path / "log.txt", "7").outcome() == {"error": "KeyError: '7'", "bad_input": False}
     assert "in fail" in (tmp_path / "log.txt").read_text()
+
+
+def test_runs_with_vllm_share_neither_a_port_nor_a_server(recipe, started, monkeypatch, capsys):
+    monkeypatch.setattr(os, "environ", dict(os.environ, MASTER_PORT="29500", RANK="0"))
+    launched = []
+    monkeypatch.setattr("subprocess.Popen", lambda *_, env, **__: launched.append(env))
+    Child(print, Path("log.txt"), "1")
+    assert (launched[0]["MASTER_PORT"], "RANK" in launched[0]) == ("0", False)
+
+    monkeypatch.setattr(pool, "torch", SimpleNamespace(cuda=SimpleNamespace(device_count=lambda: 2)))
+    own = pool.Pool(None)
+    own.start(lambda: {"own": {"one_server": False}}, Path("start"))
+    assert own.slots == ["0", "1"]
+    own.start(lambda: {"own": {"one_server": True}}, Path("start"))
+    assert own.slots == ["0"] and "one at a time" in capsys.readouterr().out
+
+
+def test_equal_weights_score_alike_whatever_a_method_sets(recipe, started):
+    Path("two.py").write_text(
+        "def solves(completion_ids, **_):\n    return [ids[0] % 2 for ids in completion_ids]\n"
+        "def tidy(completion_ids, **_):\n    return [ids[-1] % 3 / 4 for ids in completion_ids]\n"
+    )
+    changes = ["zvp_correctness_reward=solves", "zvp_reward_threshold=1.2", "reward_weights=[1, 0]", "temperature=0.1"]
+    changes += ["max_completion_length=1", "num_generations=2", "system_prompt=Hello", "reward_funcs=two.py:tidy"]
+    options = ["--reward_funcs", "two.py:solves", "two.py:tidy", "--learning_rate", "0", "--budget", "updates"]
+    assert (
+        main(
+            [*recipe, *options, "--max_steps", "1", "--seeds", "1", "--methods", "grpo", *(f"zvp:{c}" for c in changes)]
+        )
+        == 0
+    )
+    assert [method["scores"] for method in stored()["methods"].values()] == [{"0": stored()["start"]}] * 9
+
+
+def test_a_run_that_stopped_early_or_loaded_its_best_gets_no_verdict(tmp_path, started, capsys):
+    class Stop(TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            control.should_training_stop = args.zvp_alpha == 1
+
+    def build(output_dir, **given):
+        extra = {"eval_dataset": prompts_dataset(4), "callbacks": [Stop()]}
+        return make_trainer(output_dir, extra=extra, max_steps=2, **given)
+
+    methods = {"grpo": {}, "early": {"method": "zvp", "zvp_alpha": 1}, "best": {"method": "grpo", "keep_best": True}}
+    result = compare(build, methods, 2, tmp_path)["methods"]
+    assert [(len(m["flags"]), "withheld" in (m["difference"] or ())) for m in result.values()] == [
+        (0, False),
+        (1, True),
+        (1, True),
+    ]
+    said = capsys.readouterr().out
+    assert "A run of early stopped before its budget" in said and "A run of best loaded its best checkpoint" in said
+
+
+def test_an_edit_that_only_the_rewards_behaviour_shows(recipe, started, capsys):
+    Path("reads.py").write_text(
+        "import pathlib\ndef reward(completion_ids, **_):\n    step = int(pathlib.Path('step').read_text())\n"
+        "    return [float(ids[0] % step == 0) for ids in completion_ids]\n"
+    )
+    command = [*recipe, "--reward_funcs", "reads.py:reward", "--seeds", "1", "--max_steps", "1", "--methods", "grpo"]
+    evaluation = ["eval", "--config", "recipe.yaml", "--reward_funcs", "reads.py:reward"]
+    for step, status in (("2", 0), ("2", 0), ("3", 2)):
+        Path("step").write_text(step)
+        assert main(command) == main(evaluation) == status
+    assert capsys.readouterr().err.count("The reward reward has changed") == 2
+
+
+def test_a_random_reward_is_not_taken_for_an_edited_one(recipe, started):
+    Path("dice.py").write_text(
+        "import os\ndef reward(completions, **_):\n    return [os.urandom(1)[0] % 2 for _ in completions]\n"
+    )
+    command = [*recipe, "--reward_funcs", "dice.py:reward", "--seeds", "1", "--max_steps", "1", "--methods", "grpo"]
+    assert main(command) == main(command) == 0
+
+
+def test_each_look_widens_the_interval_and_the_report_agrees(recipe, started):
+    for seeds in (2, 2, 3):
+        result = compare("recipe.yaml", ["grpo", "zvp"], seeds, "out", flags=["--max_steps", "1"])
+    assert json.loads(Path("out/_plan.json").read_text())["looks"] == {"grpo": [2, 3], "zvp": [2, 3]}
+    grpo, zvp = (method["scores"] for method in result["methods"].values())
+    expected = paired_difference(zvp, grpo, resolution=1 / 32, look=2)
+    assert result["methods"]["zvp"]["difference"] == expected
+    page = write_report(["out"]).read_text()
+    assert f"({100 * expected['low']:+.1f} to {100 * expected['high']:+.1f})" in page
+    assert all(f"<td>{score:.1%}<div><small>accuracy; 4 samples" in page for score in zvp.values())

@@ -24,6 +24,8 @@ def test_the_outlook(groups, shortest, said, unsaid):
     rewards = torch.tensor(groups, dtype=torch.float32)
     lengths = torch.full(rewards.shape, 20)
     lengths[0, 0] = shortest
-    judge = Judge(["reward"], torch.ones(1), ZVPConfig(use_cpu=True))
-    (advice,) = advise(judge(rewards[..., None], lengths, torch.zeros_like(rewards, dtype=torch.bool)))
+    judge = Judge(["reward"], torch.ones(1), args := ZVPConfig(use_cpu=True))
+    (advice,) = advise(judge(rewards[..., None], lengths, torch.zeros_like(rewards, dtype=torch.bool)), args)
     assert [text for text in said + unsaid if text in advice] == said
+    args.zvp_collapse_guard = True
+    assert "guard" not in advise(judge(rewards[..., None], lengths, torch.zeros_like(lengths).bool()), args)[0]

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from trl_zvp.method.verdicts import paired_difference
-from trl_zvp.report.verdicts import judge_methods
+from trl_zvp.report.verdicts import judge_methods, sentences
 
 
 def test_values_worked_out_on_paper():
@@ -29,13 +29,60 @@ def test_verdicts(scores, verdict):
     assert (result["verdict"], result["low"] is None) == (verdict, len(scores) == 1)
 
 
-@pytest.mark.parametrize(("methods", "seeds"), [(2, 3), (5, 4)])
-def test_equal_methods_get_a_verdict_about_one_time_in_twenty(methods, seeds):
-    """A seed's luck is shared by the methods, and each run adds its own."""
-    rng, trials, verdicts = np.random.default_rng(0), 1500, 0
+@pytest.mark.parametrize(("methods", "looks"), [(2, [3, 5, 10]), (2, [3, None, None]), (2, range(2, 9)), (4, [3, 5])])
+def test_one_who_adds_seeds_and_looks_again_gets_a_false_verdict_at_most_one_time_in_twenty(methods, looks):
+    """A seed's luck is shared by the methods, and each run adds its own. `None` is as many as the advice names."""
+    rng, trials, verdicts = np.random.default_rng(0), 1000, 0
     for _ in range(trials):
-        scores = 0.5 + rng.normal(0, 0.03, seeds) + rng.normal(0, 0.003, (methods, seeds))
-        runs = {str(m): {seed: {"accuracy": value} for seed, value in enumerate(row)} for m, row in enumerate(scores)}
-        differences = [method["difference"] for method in judge_methods(runs)["methods"].values()]
-        verdicts += any(difference["verdict"] in ("better", "worse") for difference in differences[1:])
-    assert 0.03 < verdicts / trials < 0.065
+        scores = 0.5 + rng.normal(0, 0.03, 60) + rng.normal(0, 0.01, (methods, 60))
+        seen, advised = [], None
+        for seeds in looks:
+            seen.append(seeds or min(max(advised, seen[-1] + 1), 60))
+            runs = {
+                m: {seed: {"accuracy": x} for seed, x in enumerate(row[: seen[-1]])} for m, row in enumerate(scores)
+            }
+            judged = judge_methods(runs, plan={"looks": dict.fromkeys(runs, seen)})["methods"]
+            differences = [method["difference"] for method in judged.values()][1:]
+            if any(difference["verdict"] in ("better", "worse") for difference in differences):
+                verdicts += 1
+                break
+            advised = max(difference["seeds_needed"] for difference in differences)
+    assert 0.015 < verdicts / trials <= 0.05
+
+
+def runs_of(*rows, **more):
+    return {
+        f"m{i}": {seed: {"accuracy": x, "reward": x} | more for seed, x in enumerate(row)} for i, row in enumerate(rows)
+    }
+
+
+START = {"accuracy": 0.3, "reward": 0.3, "errors": {"accuracy": 0.01, "reward": 0.01}}
+
+
+def test_it_says_first_whether_each_method_beat_the_start():
+    said = list(sentences(judge_methods(runs_of([0.5, 0.51, 0.5], [0.1, 0.1, 0.11], [0.3, 0.31, 0.3]), START)))
+    assert [text.split(" the starting model")[0] for text in said[:3]] == [
+        *("m0 beat", "m1 is WORSE than", "m2 has not been shown to beat")
+    ]
+    assert (
+        said[3].startswith("m1 is worse than m0")
+        and "with 3, one that strikes every fifth run goes unseen 51%" in said[-1]
+    )
+
+
+def test_it_advises_no_seeds_when_nothing_has_learned():
+    said = " ".join(sentences(judge_methods(runs_of([0.3, 0.25, 0.33], [0.31, 0.3, 0.26]), START)))
+    assert "more seeds won't help" in said and "--tune" in said and "seeds would resolve" not in said
+
+
+def test_the_noise_of_the_starts_one_score_counts():
+    runs = runs_of([0.32, 0.32, 0.321, 0.319])
+    assert judge_methods(runs, START)["methods"]["m0"]["gain"]["verdict"] == "can't tell yet"
+    assert judge_methods(runs, START | {"errors": {"accuracy": 0.001}})["methods"]["m0"]["gain"]["verdict"] == "better"
+
+
+def test_no_verdict_from_a_part_of_the_runs_or_from_rewards_on_two_scales():
+    runs = runs_of([0.5, 0.51, 0.5], [0.9, 0.91, 0.91])
+    assert judge_methods(runs, plan={"looks": {}})["methods"]["m1"]["difference"]["verdict"] == "can't tell yet"
+    runs["m0"][0]["values"], runs["m1"][0]["values"] = [0, 1], [0, 2]
+    assert judge_methods(runs)["metric"] == "reward"

@@ -41,6 +41,18 @@ def evaluated(model_dir, problem_file, monkeypatch):
     return evaluate
 
 
+@pytest.mark.parametrize("place", ["run/eval-start", "apart"])
+def test_the_starting_model_is_the_baseline(tmp_path, evaluated, model_dir, place):
+    trainer = make_trainer(tmp_path / "run", None, MonitoredGRPOTrainer, model=model_dir)
+    trainer.train()
+    trainer.save_model()
+    options = {"reward_funcs": "math_reward", "prompt_template": "raw"}
+    evaluated(tmp_path / "run" / "eval", 8, tmp_path / "run", **options)
+    row, gain = compare(read_runs([tmp_path / "run", evaluated(tmp_path / place, 1, **options)]))[:2]
+    assert (row.run.startswith("starting model"), row.verdict) == (True, "baseline")
+    assert (gain.run, gain.difference.mean, gain.verdict) == ("run (update 1)", 7 / 8, "better")
+
+
 def test_a_page_of_two_runs(tmp_path, evaluated):
     script, runs = Script(), [tmp_path / "<b>zvp $x_$", tmp_path / "grpo"]
     for group in script.groups.values():

@@ -12,15 +12,15 @@ import torch
 from accelerate import PartialState
 
 from trl_zvp.choices import METHODS
+from trl_zvp.code_digests import code_digest, logic_digest
 from trl_zvp.commands.assembly import Assembly
 from trl_zvp.config import LENGTH, MonitoredGRPOConfig
 from trl_zvp.store.files import COMMAND, Record, changed, describe_change
 from trl_zvp.trainers.description import input_digests
-from trl_zvp.user_code import code_digest
 
 logger = logging.getLogger(__name__)
 
-_HELD_OUT = ("eval_dataset_name", "dataset_test_split", "max_eval_problems", "overwrite")
+_HELD_OUT = ("eval_dataset_name", "dataset_test_split", "max_eval_problems", "overwrite", "pass_rates")
 # A file or folder may move, as long as its content stays.
 PATHS = {"dataset_name": "the data", "model_name_or_path": "the starting model"}
 
@@ -33,6 +33,7 @@ def describe(assembly: Assembly) -> Record:
     settings |= {name: getattr(args, name) for name in LENGTH}
     fingerprints = input_digests(assembly.task, assembly.train_dataset, model.model_name_or_path, model.model_revision)
     fingerprints["the advantage rule's code"] = code_digest(method.rule)
+    fingerprints["what the advantage rule uses"] = logic_digest(method.rule)
     settings = {name: value for name, value in settings.items() if name not in _HELD_OUT}
     return json.loads(json.dumps({"settings": settings, "fingerprints": fingerprints, "finished": None}, default=str))
 

@@ -9,6 +9,8 @@ from trl_zvp.recipe import Recipe
 
 def probe(recipe: Recipe) -> None:
     """Probe the recipe's model on its task, and print the result."""
-    result = probe_model(**Assembly(recipe).arguments(), max_problems=recipe.task.max_eval_problems or PROBLEMS)
+    assembly, path = Assembly(recipe), recipe.task.pass_rates
+    problems = len(assembly.train_dataset) if path else recipe.task.max_eval_problems or PROBLEMS
+    result = probe_model(**assembly.arguments(), max_problems=problems, pass_rates=path)
     if recipe.args.should_log:
         print("\n".join(textwrap.fill(line, 100) for line in str(result).splitlines()))

@@ -75,9 +75,10 @@ def train(recipe: Recipe) -> MonitoredGRPOTrainer:
         logger.info("Method: %s.%s", trainer.method, f" Resuming from {checkpoint}." if checkpoint else "")
         args.eval_on_start |= trainer.eval_dataset is not None and checkpoint is None
         trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
-        if trainer.eval_dataset is not None and args.eval_strategy == "no":
+        logs = (log for log in trainer.state.log_history if log["step"] == trainer.state.global_step)
+        is_scored = any("eval_accuracy" in log for log in logs) and not args.load_best_model_at_end
+        if trainer.eval_dataset is not None and not is_scored:
             trainer.evaluate()
-            logger.info("The held-out scores are from %s.", Sampling.of(vars(args)))
             trainer.save_state()
         logger.info("Saving the model in %s.", run)
         trainer.save_without_pushing()
@@ -85,6 +86,9 @@ def train(recipe: Recipe) -> MonitoredGRPOTrainer:
             COMMAND.write(run, current | {"finished": trainer.state.global_step})
         if args.push_to_hub:
             trainer.push_to_hub()
+    if (gain := trainer.gain_over_start()) and args.should_log:
+        chosen = " These problems also chose the checkpoint, which flatters it a little." * args.load_best_model_at_end
+        logger.info("%s%s\nSampling: %s.", gain, chosen, Sampling.of(vars(args)))
     return trainer
 
 
@@ -96,9 +100,10 @@ def _is_finished(run: Path, stored: Record, current: Record) -> bool:
     """Whether the recipe asks for no more updates than the saved model has."""
     if stored["finished"] is None or not weight_files(run):
         return False
-    before, now = ([record["settings"][name] for name in LENGTH] for record in (stored, current))
-    by_epochs = max(before[0], now[0]) <= 0 and now[1] <= before[1]
-    return before == now or by_epochs or 0 < now[0] <= stored["finished"]
+    before, now = ([record["settings"].get(name) for name in LENGTH] for record in (stored, current))
+    by_epochs = max(before[0], now[0]) <= 0 and now[1] <= before[1] and not (before[3] or now[3])
+    by_hours = before[:3] == now[:3] and now[3] and now[3] <= (before[3] or 0)
+    return before == now or by_epochs or bool(by_hours) or 0 < now[0] <= stored["finished"]
 
 
 def _starting_checkpoint(recipe: Recipe, stored: Record | None, current: Record) -> Path | None:
@@ -141,7 +146,9 @@ def _starting_checkpoint(recipe: Recipe, stored: Record | None, current: Record)
 def _finished_run(assembly: Assembly) -> MonitoredGRPOTrainer:
     """A trainer that holds the saved model. The folder stays as it is."""
     task, args, model = assembly.recipe
-    logger.warning("%s holds this run, and it is finished. Raise max_steps to go on. %s.", args.output_dir, _REPLACE)
+    logger.warning(
+        "%s holds this run, and it is finished. Raise max_steps or max_hours to go on. %s.", args.output_dir, _REPLACE
+    )
     if args.push_to_hub and args.should_save:  # the upload may be what failed
         hub.push_run(
             args.output_dir,

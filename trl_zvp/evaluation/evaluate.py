@@ -19,12 +19,13 @@ from trl_zvp.data.sources import hub_source
 from trl_zvp.data.templates import Template
 from trl_zvp.errors import InputError, ZVPWarning, require_choice, require_count, require_number
 from trl_zvp.evaluation.benchmarks import Benchmark, Source, by_name, read_benchmarks
+from trl_zvp.evaluation.regrading import keep_graded, require_same_rewards
 from trl_zvp.evaluation.results import summarise
 from trl_zvp.evaluation.samplers import VLLMEngine
 from trl_zvp.evaluation.scorer import as_samples, build_scorer, judged_again, state_of
 from trl_zvp.evaluation.trained_task import task_for, training_sampling
 from trl_zvp.grading.reward import math_reward
-from trl_zvp.store.files import RESULTS, Record
+from trl_zvp.store.files import GRADED, RESULTS, Record
 from trl_zvp.store.loading import SavedModel
 from trl_zvp.store.sample_log import SampleLog, stored_benchmarks
 from trl_zvp.store.sampling import Sampling
@@ -155,10 +156,14 @@ def evaluate_model(
                 loaded.generation_config = without_adapter(loaded).generation_config = GenerationConfig()
         scorer = build_scorer(task, sampling, limits, loaded, engine, tokenizer, folder)
         scorer.state = state_of(model, setup)
+        if any(log.samples.values()):
+            require_same_rewards(scorer, folder, folder)
+        else:
+            (folder / GRADED.name).unlink(missing_ok=True)
         step = max((batch_size or 512) // sampling.num_samples, 1)
         with tqdm(total=len(problems), initial=len(problems) - len(todo), desc="Evaluating", unit="problem") as bar:
             for start in range(0, len(todo), step):
-                log.add(_sample(scorer, todo[start : start + step], seed, settings["reward_details"] is None))
+                log.add(_sample(scorer, todo[start : start + step], seed, settings["reward_details"] is None, folder))
                 bar.update(len(todo[start : start + step]))
 
         finished = {name: dict(sorted(groups.items())) for name, groups in log.finished().items()}
@@ -202,7 +207,7 @@ def _describe(task: Task) -> Record:
     details = [digests["the reward code"], factories, weights or [1.0] * len(rewards), correctness, threshold]
     is_only_math = [code.value for code in task.code] == [math_reward] and threshold is None
     described = {"rewards": task.reward_names, "reward_details": None if is_only_math else details}
-    return described | {"tools": tools if agent else None}
+    return described | {"tools": tools if agent else None, "reward code": digests["what the task's code uses"]}
 
 
 def _note_short_limits(name: str, benchmark: Benchmark, limits: Limits, tokenizer: Any, chat_options: Record) -> int:
@@ -219,13 +224,16 @@ def _note_short_limits(name: str, benchmark: Benchmark, limits: Limits, tokenize
     return max(map(len, prompts))
 
 
-def _sample(scorer: SamplingHooks, problems: list[Any], seed: int, is_only_math: bool) -> list[Record]:
+def _sample(scorer: SamplingHooks, problems: list[Any], seed: int, is_only_math: bool, folder: Path) -> list[Record]:
     # Seeded by its first problem, a batch gives the same samples after a resume.
     set_seed(zlib.crc32(f"{seed}/{problems[0][0]}/{problems[0][1]}".encode()))
     samples = []
     for _, alike in itertools.groupby(problems, lambda problem: problem[0]):  # benchmarks differ in their columns
         names, rows, examples = zip(*alike, strict=True)
-        groups = as_samples(scorer, scorer.roll_out(scorer.responses_to(list(examples))), is_only_math)
+        rollouts = scorer.roll_out(scorer.responses_to(list(examples)))
+        if not (is_only_math or GRADED.exists(folder)):
+            keep_graded(scorer, list(examples), rollouts, folder)
+        groups = as_samples(scorer, rollouts, is_only_math)
         for row, example, group in zip(rows, examples, groups, strict=True):
             about = {"benchmark": names[0], "problem_id": row, "solution": example.get("solution")}
             samples += [about | sample for sample in group]

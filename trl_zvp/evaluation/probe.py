@@ -1,19 +1,25 @@
 """`trl-zvp probe`: sample a model as training would, and say what RL-ZVP can do with its groups."""
 
 import copy
+import json
+import os
 import random
 import tempfile
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from datasets import Dataset
 from trl import GRPOConfig
 
 from trl_zvp.config import MonitoredGRPOConfig
-from trl_zvp.errors import require_count
+from trl_zvp.data.templates import infer_template
+from trl_zvp.errors import InputError, require_count
 from trl_zvp.evaluation.advice import advise
 from trl_zvp.grading.reward import math_reward
+from trl_zvp.method.gains import by_problem
 from trl_zvp.method.groups import GroupKind
+from trl_zvp.method.rollouts import Rollouts
 from trl_zvp.store.sampling import Sampling
 from trl_zvp.trainers.checks import require_fitting_data
 from trl_zvp.trainers.presets import MonitoredGRPOTrainer
@@ -59,13 +65,17 @@ def probe_model(
     args: GRPOConfig | None = None,
     *,
     max_problems: int = PROBLEMS,
+    pass_rates: str | os.PathLike[str] | None = None,
     **trainer_arguments: Any,
 ) -> ProbeResult:
-    """Sample and grade one group for each of `max_problems` random prompts. Nothing is trained or written.
+    """Sample and grade one group for each of `max_problems` random prompts. Nothing is trained.
 
+    `pass_rates` names a JSONL file to write, with the columns of each of these rows and its `pass_rate`.
     The other arguments are the trainer's. `args` gives the group size, the temperature and the length limit.
     """
     require_count("max_problems", max_problems)
+    if pass_rates and (Path(pass_rates).exists() or not Path(pass_rates).parent.is_dir()):
+        raise InputError(f"pass_rates: {pass_rates} exists already, or its folder doesn't. Name a new file.")
     with tempfile.TemporaryDirectory() as scratch:
         args = MonitoredGRPOConfig(scratch) if args is None else copy.copy(args)
         args.output_dir, args.report_to, args.eval_strategy, args.num_generations_eval = scratch, [], "no", None
@@ -75,10 +85,12 @@ def probe_model(
         trainer = MonitoredGRPOTrainer(model, reward_funcs, args, train_dataset, **trainer_arguments)
         if isinstance(data := trainer.train_dataset, Dataset):
             require_fitting_data(trainer, "train_dataset", data)
-            data = data.select(random.Random(args.seed).sample(range(len(data)), min(max_problems, len(data))))
+            data = data.select(sorted(random.Random(args.seed).sample(range(len(data)), min(max_problems, len(data)))))
         else:
             data = Dataset.from_list(list(data.shuffle(seed=args.seed).take(max_problems)))
         rollouts = trainer.sample_groups(data)
+    if pass_rates and trainer.is_world_process_zero():
+        _write_pass_rates(data, rollouts, Path(pass_rates))
     return ProbeResult(
         problems=len(rollouts),
         all_right=rollouts.share(GroupKind.ALL_RIGHT),
@@ -88,7 +100,17 @@ def probe_model(
         wasted_tokens=rollouts.wasted_token_share,
         cut_off=rollouts.cut_off.float().mean().item(),
         accuracy=rollouts.accuracy,
-        advice=advise(rollouts),
+        advice=advise(rollouts, trainer.args),
         undecided=rollouts.share(GroupKind.UNDECIDED),
         sampling=Sampling.of(vars(args)),
     )
+
+
+def _write_pass_rates(data: Dataset, rollouts: Rollouts, path: Path) -> None:
+    """Where a template made the prompts, the file holds what it made them from, and so can be trained on in turn."""
+    scores, lines = by_problem(rollouts, binary=True), []
+    is_made = infer_template(data) is not None or "original_prompt" in data.column_names
+    for row, rate, reward in zip(data, scores["accuracy"], scores["reward"], strict=True):
+        row = {name.removeprefix("original_"): cell for name, cell in row.items() if name != "prompt" or not is_made}
+        lines.append(json.dumps(row | {"pass_rate": rate, "mean_reward": reward}, default=str) + "\n")
+    path.write_text("".join(lines), encoding="utf-8")

@@ -1,7 +1,7 @@
 """Put a saved model on the trainers' own path from rows to judged groups."""
 
 import math
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +11,12 @@ from datasets import Dataset
 from transformers import GenerationConfig, LlamaConfig, LlamaForCausalLM, TrainerState
 
 from trl_zvp.config import MonitoredGRPOConfig
-from trl_zvp.heads.obstacles import packing_obstacle
 from trl_zvp.method.rollouts import Rollouts
 from trl_zvp.store.files import Record
 from trl_zvp.store.sampling import Sampling
 from trl_zvp.task import Task
 from trl_zvp.trainers.batches import Limits
-from trl_zvp.trainers.generation import Engine, Generation
+from trl_zvp.trainers.generation import Engine
 from trl_zvp.trainers.hooks.sampling import SamplingHooks
 
 
@@ -42,8 +41,7 @@ def build_scorer(
     scorer.reward_weights[: len(weights)] = torch.tensor(weights)
     scorer.judge.weigh_by(scorer.reward_weights)
     scorer.judge.seen = task.rewards_seen
-    drops_rows = model is not None and not packing_obstacle(model)
-    scorer.generation = Generation(scorer.model, drops_rows, engine=engine)
+    scorer.generation = replace(scorer.generation, engine=engine)
     return scorer
 
 

@@ -29,6 +29,7 @@ class _Entry(NamedTuple):
     run: Run
     results: dict[str, Any]
     names: list[str]  # of benchmarks
+    is_start: bool = False  # whether it scored the model that a run started from
 
     @property
     def details(self) -> list[dict[str, Any]]:
@@ -38,11 +39,13 @@ class _Entry(NamedTuple):
     def is_stale(self) -> bool:
         """Whether it scored this run's folder, whose weights have changed since."""
         is_own = Path(self.results["settings"]["model"]).name == self.run.folder.name
-        return bool(self.run.logs) and is_own and not self.run.is_current(self.results)
+        return bool(self.run.logs) and is_own and not self.is_start and not self.run.is_current(self.results)
 
     @property
     def label(self) -> str:
         model, update = Path(self.results["settings"]["model"]), self.results.get("update")
+        if self.is_start:
+            return f"starting model ({model.name})"
         if self.is_stale:
             return f"{self.run.name} (earlier weights{'' if update is None else f', update {update}'})"
         at = "" if update is None else f" (update {update})"
@@ -57,9 +60,22 @@ class _Entry(NamedTuple):
 
 
 def compare(runs: list[Run]) -> list[Row]:
-    """The rows of the evaluation table. The baseline is the first GRPO run that was evaluated, or else the first."""
-    entries = [_Entry(run, results, sorted(results["details"])) for run in runs for results in run.evaluations]
-    entries.sort(key=lambda e: (e.is_stale, e.run.record.get("method") != "grpo", not e.run.is_current(e.results)))
+    """The rows of the evaluation table. The baseline is the starting model, or else GRPO, or else the first."""
+    starts = {name for run in runs for name in run.starting_model}
+    entries, known = [], []
+    for run, results in [(each, results) for each in runs for results in each.evaluations]:
+        is_start = results["settings"]["model"] in starts or results in run.start_evaluations
+        if not (is_start and results in known):  # each run may hold the same evaluation of it
+            entries.append(_Entry(run, results, sorted(results["details"]), is_start))
+        known.append(results)
+    entries.sort(
+        key=lambda e: (
+            not e.is_start,
+            e.is_stale,
+            e.run.record.get("method") != "grpo",
+            not e.run.is_current(e.results),
+        )
+    )
     rows: list[Row] = []
     for benchmark in dict.fromkeys(name for entry in entries for name in entry.results["details"]):
         rows += _rows(benchmark, [entry._replace(names=[benchmark]) for entry in entries if benchmark in entry.names])

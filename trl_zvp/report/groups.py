@@ -88,9 +88,11 @@ def verdicts(groups: list[Group]) -> dict[str, Any] | None:
         scores = {label: runs for label, runs in scores.items() if runs}
         if source is _from_compare and scores:
             start = groups[0].runs[0].folder.parent / "start"
-            return judge_methods(scores, SCORE.read(start) if SCORE.exists(start) else None)
+            plan = PLAN.read(start.parent) if PLAN.exists(start.parent) else {}
+            plan = plan if scores.keys() <= set(plan.get("methods", ())) else {}  # runs of several comparisons
+            return judge_methods(scores, SCORE.read(start) if SCORE.exists(start) else None, plan)
         if len(scores) > 1:
-            return judge_methods(scores)
+            return judge_methods(scores) | {"source": source.__name__.removeprefix("_from_")}
     return None
 
 
@@ -126,7 +128,21 @@ def _from_logs(run: Run) -> tuple[Any, Score] | None:
         run.record.get("held_out"),
         *(run.setup.get(name) for name in ("temperature", "max_completion_length")),
     ]
-    return (basis, {"accuracy": fmean(logged.values()), "sampling": run.sampling} | _costs(run)) if logged else None
+    graded = [value for name, value in run.held_out().items() if name.endswith("mean_reward")]
+    if not logged:
+        return None
+    score = {"accuracy": None if graded else fmean(logged.values()), "reward": fmean(graded or logged.values())}
+    return basis, score | {"sampling": run.sampling} | _costs(run)
+
+
+def held_out_scores(run: Run, comparison: dict[str, Any] | None) -> tuple[dict[str, float], str]:
+    """The score of a run that the verdict went by, or else its latest, and how that was sampled."""
+    sources = {"compare": _from_compare, "eval": _from_eval, "logs": _from_logs}
+    for source in [sources[comparison.get("source", "compare")]] if comparison else sources.values():
+        if (found := source(run)) and "failed" not in (score := found[1]):
+            metric = comparison["metric"] if comparison else "reward" if score["accuracy"] is None else "accuracy"
+            return {metric: score[metric]}, score.get("sampling", "")
+    return {}, ""
 
 
 def _costs(run: Run) -> Score:

@@ -10,10 +10,13 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from trl_zvp.callbacks.curves import FIGURES, HELD_OUT, Panel, draw, legend
+from trl_zvp.method.gains import show
 from trl_zvp.report.comparison import compare
-from trl_zvp.report.groups import group_runs, other_settings, verdicts
+from trl_zvp.report.groups import group_runs, held_out_scores, other_settings, verdicts
+from trl_zvp.report.rates import draw_rates
 from trl_zvp.report.runs import Run, read_runs
 from trl_zvp.report.verdicts import sentences, table_rows
+from trl_zvp.store.files import TUNING
 
 _templates = Environment(
     loader=PackageLoader("trl_zvp.report", "."), autoescape=True, undefined=StrictUndefined, trim_blocks=True
@@ -31,7 +34,9 @@ def write_report(runs: Sequence[str | os.PathLike[str]], output_dir: str | os.Pa
     folder = Path(output_dir)
     folder.mkdir(parents=True, exist_ok=True)
     groups = group_runs(loaded)
-    comparison = verdicts(groups)
+    tuning = next((TUNING.read(r.folder.parent) for r in loaded if TUNING.exists(r.folder.parent)), {})
+    tuning = tuning if "summary" in tuning else {}
+    comparison = None if tuning and len(groups) == 1 else verdicts(groups)
     rewards = sorted(
         {m[1] for run in loaded for log in run.logs for name in log if (m := re.fullmatch("rewards/(.*)/mean", name))}
     )
@@ -40,9 +45,9 @@ def write_report(runs: Sequence[str | os.PathLike[str]], output_dir: str | os.Pa
     }
     figures = {name: _with_start(panels, comparison) for name, panels in FIGURES.items()} | figures
     curves = {group.label: [_curve(run, comparison) for run in group.runs] for group in groups}
-    images = {}
-    for name, panels in figures.items():
-        if image := draw(curves, panels):
+    images, drawn = {}, {name: draw(curves, panels) for name, panels in figures.items()}
+    for name, image in ({"rates": draw_rates(tuning)} | drawn if tuning else drawn).items():
+        if image:
             (folder / f"{name}.png").write_bytes(image)
             images[name] = base64.b64encode(image).decode()
     flagged = {group.label: other_settings(group.runs[0], groups[0].runs[0]) for group in groups}
@@ -50,7 +55,10 @@ def write_report(runs: Sequence[str | os.PathLike[str]], output_dir: str | os.Pa
         runs=[run for run in loaded if run.logs],
         groups=groups,
         has_seeds=any(len(group.runs) > 1 for group in groups),
-        has_held_out=any(run.held_out() for run in loaded),
+        held_out={run.name: held_out_scores(run, comparison) for run in loaded},
+        has_held_out=any(run.held_out() or run.score for run in loaded),
+        tuning=tuning,
+        show=show,
         sampling=comparison and comparison["sampling"],
         table=comparison and table_rows(comparison),
         sentences=list(sentences(comparison)) if comparison else [],

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from trl_zvp.errors import InputError
-from trl_zvp.store.files import COMMAND, PLAN, RUN, SCORE, read_json, stored_results
+from trl_zvp.store.files import COMMAND, PLAN, RESULTS, RUN, SCORE, TUNING, read_json, stored_results
+from trl_zvp.store.sample_log import START_FOLDER
 from trl_zvp.store.sampling import Sampling
 from trl_zvp.store.saved_models import fingerprint
 
@@ -43,6 +44,18 @@ class Run:
     def sampling(self) -> str:
         """How its held-out scores from training were sampled, where its record says so."""
         return str(Sampling.of(self.record["sampling"])) if "sampling" in self.record else ""
+
+    @property
+    def starting_model(self) -> set[str]:
+        """The names that an evaluation may have for it. A run that goes on from an adapter has that in its command."""
+        settings = COMMAND.read(self.folder)["settings"] if COMMAND.exists(self.folder) else {}
+        name = settings.get("model_name_or_path") or self.setup.get("model")
+        return {name, str(Path(name).resolve())} if name and self.logs else set()
+
+    @cached_property
+    def start_evaluations(self) -> list[dict[str, Any]]:
+        folder = self.folder if self.folder.name == START_FOLDER else self.folder / START_FOLDER
+        return [RESULTS.read(folder)] if RESULTS.exists(folder) else []
 
     @cached_property
     def _weights(self) -> str | None:
@@ -82,6 +95,8 @@ def read_runs(folders: Sequence[Path]) -> list[Run]:
 
 
 def _expanded(folder: Path) -> list[Path]:
+    if TUNING.exists(folder):
+        return [folder / "best"]
     if PLAN.exists(folder):
         return sorted(path.parent for path in folder.glob(f"*/{SCORE.name}"))
     return [] if PLAN.exists(folder.parent) and not (SCORE.exists(folder) or RUN.exists(folder)) else [folder]

@@ -68,6 +68,8 @@ EVAL_SETTINGS = StoredFile("eval_settings.json")  # its version is that of sampl
 RESULTS = StoredFile("results.json")
 SCORE = StoredFile("_score.json")
 CLOCK = StoredFile("_clock.json")
+GRADED = StoredFile("_graded.json")
+TUNING = StoredFile("tuning.json")
 PLAN = StoredFile("_plan.json")
 COMPARISON = StoredFile("comparison.json")
 

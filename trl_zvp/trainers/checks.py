@@ -92,7 +92,7 @@ def warn_of_traps(trainer: Any, base: Base | None) -> None:
         _warn(
             f"The adapter's base model exists only in memory: it {where}. An adapter is saved without its base, so "
             "`eval` and `export` could not rebuild what you train. To save the base in the run: "
-            + how_to_set("keep_base_model=True")
+            + how_to_set("keep_base_model=True", args)
         )
     if args.load_best_model_at_end and str(args.metric_for_best_model).endswith("loss"):
         _warn(

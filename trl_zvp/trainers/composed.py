@@ -5,6 +5,7 @@ import inspect
 import math
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from datasets import Dataset
@@ -12,15 +13,17 @@ from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 from trl import GRPOConfig, GRPOTrainer
 
-from trl_zvp.callbacks.budget import ScheduleFollowsBudget
+from trl_zvp.callbacks.best import KeepBest
+from trl_zvp.callbacks.budget import OPEN_ENDED, ScheduleFollowsBudget
 from trl_zvp.choices import METHODS
 from trl_zvp.config import MonitoredGRPOConfig
 from trl_zvp.data.templates import Template
 from trl_zvp.errors import InputError
 from trl_zvp.heads.choice import choose_path
 from trl_zvp.heads.obstacles import packing_obstacle
+from trl_zvp.method.gains import Gain
 from trl_zvp.method.rollouts import Rollouts
-from trl_zvp.method.scores import mean_scores
+from trl_zvp.method.scores import mean_scores, tally
 from trl_zvp.publishing import card, hub
 from trl_zvp.store.checkpoints import last_whole_checkpoint
 from trl_zvp.store.files import read_json
@@ -29,9 +32,15 @@ from trl_zvp.task import Code, code_of
 from trl_zvp.trainers import checks
 from trl_zvp.trainers.advantages import Advantages
 from trl_zvp.trainers.batches import InBatches, Limits, rows_that_fit
+from trl_zvp.trainers.description import data_digest
 from trl_zvp.trainers.generation import Generation, without_adapter
 from trl_zvp.trainers.hooks.storing import StoringHooks
 from trl_zvp.trainers.ledger import Ledger
+
+
+def _leave_open(args: MonitoredGRPOConfig) -> None:
+    if args.max_hours and args.max_steps <= 0:
+        args.max_steps = OPEN_ENDED
 
 
 def _given_code(given: dict[str, Any]) -> list[Code]:
@@ -70,6 +79,7 @@ class ComposedTrainer(StoringHooks):
         args = self.config_class.adopt(args)
         args.validate()
         args.apply_rollout_budget()
+        _leave_open(args)
         self.choices = METHODS[self.method].with_settings(args)
         self.method, rule = self.choices.name, self.choices.rule
         given = inspect.signature(GRPOTrainer.__init__).bind(self, model, reward_funcs, args, *rest, **kwargs).arguments
@@ -93,6 +103,8 @@ class ComposedTrainer(StoringHooks):
         self.add_callback(self.alarms)
         if self.alarms.shaping and self.is_world_process_zero():
             checks.warn_of_conflicts(args)
+        self.add_callback(self.ledger.deadline)
+        self.add_callback(KeepBest)
         if self.choices.has_rounds:
             self.add_callback(ScheduleFollowsBudget(self.budget_spent))
         self.evaluated: Rollouts | None = None
@@ -136,6 +148,9 @@ class ComposedTrainer(StoringHooks):
         if self.args.eval_strategy != "no":
             checks.require_fitting_data(self, "eval_dataset", self.eval_dataset)
         checks.require_trainable(self.model)
+        _leave_open(self.args)
+        if self.args.keep_best:
+            KeepBest.prepare(self.args, self.eval_dataset)
         self.base = self.find_base()  # a script may have changed it since the trainer was built
         if self.is_world_process_zero():
             checks.warn_of_traps(self, self.base)
@@ -158,8 +173,16 @@ class ComposedTrainer(StoringHooks):
             self.evaluated = rollouts
             self.record(rollouts.metrics(), replace=True)  # of all problems, and not a mean over uneven batches
             scores = mean_scores(rollouts, self.judge.is_right_or_wrong(rollouts))
+            if self.args.keep_best:  # one measure for the whole run, whether or not the reward proves right-or-wrong
+                by_reward = self.args.zvp_reward_threshold is None
+                scores["score"] = fmean(tally(rollouts)["mean_rewards"] or [0]) if by_reward else rollouts.accuracy
+            self.ledger.note_held_out(rollouts, data_digest(dataloader.dataset), self.state.global_step)
             output.metrics.update({f"{metric_key_prefix}_{name}": value for name, value in scores.items()})
         return output
+
+    def gain_over_start(self) -> Gain | None:
+        """The latest evaluation of `eval_dataset` beside one from before the first update, if there are both."""
+        return self.ledger.scores.gain(data_digest(self.eval_dataset))
 
     def sample_groups(self, dataset: Any) -> Rollouts:
         """Sample and judge a group for each row, in order. It computes no loss, and logs nothing."""

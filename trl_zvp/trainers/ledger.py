@@ -5,7 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from trl_zvp.callbacks.alarms import Alarms
+from trl_zvp.callbacks.budget import Deadline
+from trl_zvp.callbacks.falls import HeldOutScores
 from trl_zvp.choices import CHOICES, Method
+from trl_zvp.method.gains import by_problem
 from trl_zvp.method.judge import Judge
 from trl_zvp.method.rollouts import Rollouts
 from trl_zvp.sampling.rounds import Rounds
@@ -17,13 +20,14 @@ class Ledger:
     def __init__(self, method: Method, judge: Judge, args: Any, data: Any) -> None:
         self._method, self._judge, self._args = method, judge, args
         self.alarms = Alarms(method, judge, args)
+        self.deadline, self.scores = Deadline(), HeldOutScores()
         self._held_out: list[Rollouts] = []
         self.start(data)
 
     def start(self, data: Any) -> None:
         """Forget an earlier call of `train`."""
         self.rollouts = self.generated_tokens = self.epochs_done = self._batch_cost = 0
-        self.is_resumed, self._judge.seen = False, {}
+        self.is_resumed, self._judge.seen, self.deadline.seconds = False, {}, 0.0
         self.rounds: Rounds | None = None
         if self._method.has_rounds:
             prompts = CHOICES["prompt_selection"][self._method.prompt_selection].code(data, self._args)
@@ -55,6 +59,11 @@ class Ledger:
         self.alarms.observe_rewards(judged)
         return replace(judged, episodes=joined.episodes)
 
+    def note_held_out(self, rollouts: Rollouts, digest: str | None, updates: int) -> None:
+        """Take in an evaluation of the data set with this digest."""
+        scores = by_problem(rollouts, self._judge.is_right_or_wrong(rollouts))
+        self.alarms.fall(digest and self.scores.observe(digest, scores, updates))
+
     def end_within_batch(self, rounds: Sequence[Rollouts], updates: int) -> dict[str, float]:
         """The metrics of a batch that the budget cut short. No update follows it."""
         if rounds:
@@ -72,7 +81,8 @@ class Ledger:
 
     def state(self) -> dict[str, Any]:
         """What a checkpoint needs beside TRL's own state."""
-        counters = {"rollouts": self.rollouts, "generated_tokens": self.generated_tokens}
+        counters: dict[str, Any] = {"rollouts": self.rollouts, "generated_tokens": self.generated_tokens}
+        counters |= {"seconds": self.deadline.seconds, "max_hours": self._args.max_hours, "held_out": self.scores.sets}
         return counters | {"rewards_seen": self._judge.seen} | (self.rounds.prompts.state_dict() if self.rounds else {})
 
     def restore(self, state: dict[str, Any], updates: int) -> None:
@@ -80,5 +90,6 @@ class Ledger:
         state = {"rollouts": self._args.rollouts_in(updates), "generated_tokens": 0} | state
         self.rollouts, self.generated_tokens = state["rollouts"], state["generated_tokens"]
         self._judge.seen, self.is_resumed = state.get("rewards_seen", {}), True
+        self.scores.sets = state.get("held_out", {})
         if self.rounds:
             self.rounds.prompts.load_state_dict(state)

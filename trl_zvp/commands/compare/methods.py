@@ -8,10 +8,11 @@ from typing import Any
 import yaml
 
 from trl_zvp.choices import METHODS
+from trl_zvp.config import LENGTH
 from trl_zvp.errors import InputError, require_choice
 from trl_zvp.recipe_keys import scalar
 
-_SET_BY_COMPARE = ("seed", "data_seed", "output_dir", "max_steps", "num_train_epochs", "max_rollouts", "push_to_hub")
+_SET_BY_COMPARE = ("seed", "data_seed", "output_dir", *LENGTH, "push_to_hub")
 
 
 def parse_methods(methods: str | Sequence[str] | Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, Any]]:

@@ -26,13 +26,18 @@ class Child:
         job = Path(self._scratch.name, "job")
         job.write_bytes(pickle.dumps((sys.path, cloudpickle.dumps(call))))
         log.parent.mkdir(parents=True, exist_ok=True)
+        # A trainer with vLLM leaves these behind. Runs that shared its port would fail; TRL finds a free one for 0.
+        environment = {
+            k: v for k, v in os.environ.items() if k not in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "VLLM_PORT")
+        }
+        environment["MASTER_PORT"] = "0"
         with log.open("ab") as output:
             self.process = subprocess.Popen(
                 [sys.executable, "-u", "-c", f"from {__name__} import main; main()", job],
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=subprocess.STDOUT,
-                env=os.environ | ({} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu}),
+                env=environment | ({} if gpu is None else {"CUDA_VISIBLE_DEVICES": gpu}),
             )
 
     def outcome(self) -> dict[str, Any]:

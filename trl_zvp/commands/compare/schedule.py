@@ -1,25 +1,28 @@
 """Work through a comparison's runs, seed by seed."""
 
 import functools
+import itertools
 import os
-import time
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from tqdm.auto import tqdm
 
 from trl_zvp.commands.compare import job
 from trl_zvp.commands.compare.methods import folder_name, parse_methods
-from trl_zvp.commands.compare.process import Child
-from trl_zvp.errors import InputError, require_choice, require_count, require_number
-from trl_zvp.recipe import parse_recipe
+from trl_zvp.commands.compare.pool import Pool
+from trl_zvp.commands.compare.search import for_a_longer_run, search
+from trl_zvp.commands.compare.source import CHOOSING, REPORTING, Source
+from trl_zvp.errors import InputError, NoVerdictError, require_choice, require_count, require_number
 from trl_zvp.report.page import write_report
-from trl_zvp.report.verdicts import judge_methods, print_comparison
+from trl_zvp.report.verdicts import judge_methods, paired_seeds, print_comparison
 from trl_zvp.store.files import COMPARISON, PLAN, SCORE, Record
 from trl_zvp.store.saved_models import weight_files
 from trl_zvp.store.writing import sole_writer
+
+_TRIALS_IN_A_RUN = 4  # the length of a run over that of a trial, with `tune`
 
 
 def compare(
@@ -34,6 +37,7 @@ def compare(
     benchmarks: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
     workers: int | None = None,
     flags: Sequence[str] = (),
+    tune: bool = False,
 ) -> dict[str, Any]:
     """Train and score each method on each seed, and print the verdicts. Returns what `comparison.json` holds.
 
@@ -52,63 +56,79 @@ def compare(
         benchmarks: Held-out problems. Unset: the recipe's or the trainer's evaluation data.
         workers: Runs at a time. Unset: one for each GPU.
         flags: Those of `trl-zvp train`, on top of the recipe.
+        tune: First find each method's own learning rate, on another seed and on one half of the held-out problems.
+            The comparison is then scored on the other half.
     """
-    if callable(config):
-        config, build_trainer = None, config
-    chosen, folder = parse_methods(methods), Path(output_dir)
-    flags = [*(["--config", os.fspath(config)] if config else []), *flags]
-    sources = [
-        os.fspath(source) for source in ([benchmarks] if isinstance(benchmarks, str | os.PathLike) else benchmarks)
-    ]
-    gpus = (
-        os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
-        if "CUDA_VISIBLE_DEVICES" in os.environ
-        else map(str, range(64))
-    )
-    devices: list[str | None] = list(gpus)[: torch.cuda.device_count()] or [None]  # type: ignore[assignment]
-    workers = len(devices) if workers is None else workers
-    seeds = _listed(seeds)
-    require_count("workers", workers)
+    chosen, folder, pool, seeds = parse_methods(methods), Path(output_dir), Pool(workers), _listed(seeds)
     require_choice("budget", budget, ("rollouts", "updates", "seconds"))
     if budget_size is not None or budget == "seconds":
         require_number("budget_size", budget_size, low=1)
-    if bool(flags) == bool(build_trainer):
-        raise InputError("Give either a recipe, or a function that builds a trainer.")
-    if flags:
-        for settings in chosen.values():  # each fault that needs no process to find
-            task = parse_recipe(flags, "trl-zvp compare", settings, training=False).task
-        if not (sources or task.eval_dataset_name or task.dataset_test_split):
-            raise InputError("There is no evaluation data. Set eval_dataset_name in the recipe, or give --benchmarks.")
+    source = replace(Source.of(config, build_trainer, flags, benchmarks, chosen), half=REPORTING if tune else None)
 
     with sole_writer(folder, "compare"):
-        if not PLAN.exists(folder) and (
-            weight_files(folder) or any(folder.glob("*-seed*/")) or COMPARISON.exists(folder)
-        ):
+        is_used = weight_files(folder) or any(folder.glob("*-seed*/")) or COMPARISON.exists(folder)
+        if is_used and not PLAN.exists(folder):
             raise InputError(f"{folder} holds something else than this comparison. Use another output_dir.")
         stored = PLAN.read(folder) if PLAN.exists(folder) else {"description": None, "methods": [], "seeds": []}
         if not PLAN.exists(folder):
             (folder / "start" / SCORE.name).unlink(missing_ok=True)
-        work = job.Source(flags, build_trainer, sources)
+        elif tune == (stored.get("tuned") is None):
+            raise InputError(f"{folder} holds a comparison with{'out' * tune} --tune. Use another output_dir.")
         print("Checking the task and scoring the starting model.", flush=True)
         call = functools.partial(
-            job.start, work, chosen, job.Budget(budget, budget_size), folder / "start", stored["description"]
+            job.start, source, chosen, job.Budget(budget, budget_size), folder / "start", stored["description"]
         )
-        plan = _checked_start(Child(call, folder / "start" / "log.txt", devices[0]))
+        plan = pool.start(call, folder / "start")
         plan["methods"] = list(dict.fromkeys([*chosen, *stored["methods"]]))
         plan["seeds"] = sorted({*seeds, *stored["seeds"]})
+        # A comparison from an earlier release has been looked at once.
+        plan["looks"] = stored.get("looks") or {label: [n] for label, n in paired_seeds(_runs(folder, stored)).items()}
+        plan["tuned"] = stored.get("tuned", {}) if tune else None
         PLAN.write(folder, plan)
+        if tune and (new := {label: settings for label, settings in chosen.items() if label not in plan["tuned"]}):
+            plan["tuned"] |= _tuned(source, new, plan, folder / "tuning", pool)
+            PLAN.write(folder, plan)
 
-        todo = [
-            (label, seed, functools.partial(job.run, work, label, settings, seed, job.Budget(*plan["budget"]), run))
-            for seed in seeds
-            for label, settings in chosen.items()
-            if not SCORE.exists(run := folder / folder_name(label, seed)) or "failed" in SCORE.read(run)
-        ]
-        _work_through(todo, [devices[slot % len(devices)] for slot in range(workers)], folder, plan)
+        size, todo = job.Budget(*plan["budget"]), {}
+        for seed, label in itertools.product(seeds, chosen):
+            if not SCORE.exists(run := folder / folder_name(label, seed)) or "failed" in SCORE.read(run):
+                settings = chosen[label] | (plan["tuned"] or {}).get(label, {})
+                todo[run] = label, seed, functools.partial(job.run, source, label, settings, seed, size, run)
+        for score in tqdm(pool.run(todo), "Comparing", len(todo), unit="run", smoothing=0, disable=not todo):
+            _tell(score, folder)
+            _summarise(folder, plan)
+        for label, count in paired_seeds(_runs(folder, plan)).items():
+            plan["looks"][label] = sorted({*plan["looks"].get(label, ()), count})
+        PLAN.write(folder, plan)
         comparison = _summarise(folder, plan)
         print_comparison(comparison)
         print(f"\nWrote {write_report([folder], folder)}")
     return comparison
+
+
+def compare_command(**options: Any) -> None:
+    """`trl-zvp compare`, which fails where failed runs leave a method without a verdict."""
+    comparison = compare(**options)
+    methods, baseline = comparison["methods"], comparison["methods"][comparison["baseline"]]
+    for name, method in methods.items():
+        has_interval = method["scores"] if method is baseline else (method["difference"] or {}).get("low") is not None
+        if (method["failed"] or baseline["failed"]) and not has_interval:
+            raise NoVerdictError(f"Failed runs leave {name} without a verdict. Mend the cause, and run this again.")
+
+
+def _tuned(source: Source, methods: dict[str, Record], plan: Record, folder: Path, pool: Pool) -> dict[str, Record]:
+    print("Searching each method's learning rate.", flush=True)
+    source, (kind, size, updates) = replace(source, half=CHOOSING), plan["budget"]
+    if not SCORE.exists(folder / "start"):
+        pool.start(
+            functools.partial(job.start, source, {}, job.Budget(kind, size), folder / "start", None), folder / "start"
+        )
+    searches = search(source, methods, plan["own"], job.Budget(kind, size / _TRIALS_IN_A_RUN, updates), folder, pool)
+    choices = {label: each.choice(each.best) for label, each in searches.items()}
+    return {
+        label: choice | {"learning_rate": for_a_longer_run(choice["learning_rate"], _TRIALS_IN_A_RUN)}
+        for label, choice in choices.items()
+    }
 
 
 def _listed(seeds: int | Sequence[int]) -> list[int]:
@@ -120,57 +140,25 @@ def _listed(seeds: int | Sequence[int]) -> list[int]:
     return list(seeds)
 
 
-def _checked_start(child: Child) -> Record:
-    try:
-        outcome = child.outcome()
-    finally:
-        child.stop()
-    if "error" in outcome:
-        where = "" if outcome["bad_input"] else f" Nothing was trained. The traceback is in {child.log}."
-        raise InputError(outcome["error"] + where)
-    return outcome["result"]
-
-
-def _work_through(todo: list[Any], free: list[str | None], folder: Path, plan: Record) -> None:
-    """A run that fails is recorded as such, and the others go on."""
-    running: dict[Child, tuple[str, int]] = {}
-    with tqdm(total=len(todo), desc="Comparing", unit="run", smoothing=0, disable=not todo) as progress:
-        try:
-            while todo or running:
-                while todo and free:
-                    label, seed, call = todo.pop(0)
-                    running[Child(call, folder / folder_name(label, seed) / "log.txt", free.pop(0))] = label, seed
-                    progress.set_postfix_str("; ".join(f"{label}, seed {seed}" for label, seed in running.values()))
-                time.sleep(0.2)
-                for child in [child for child in running if child.process.poll() is not None]:
-                    (label, seed), outcome = running.pop(child), child.outcome()
-                    _record(label, seed, outcome, child.log)
-                    free.append(child.gpu)
-                    _summarise(folder, plan)
-                    progress.update()
-        finally:
-            for child in running:
-                child.stop()
-
-
-def _record(label: str, seed: int, outcome: Record, log: Path) -> None:
+def _tell(score: Record, folder: Path) -> None:
     """A run's own output goes to its log, so say here what the user mustn't miss."""
-    if "error" in outcome:
-        score = {"label": label, "seed": seed, "failed": f"{outcome['error']} (see {log.parent.name}/{log.name})"}
+    label, seed = score["label"], score["seed"]
+    if "failed" in score:
         tqdm.write(f"{label} failed on seed {seed}: {score['failed']}")
-    else:
-        score = outcome["result"]
-        if score["alarms"]:
-            tqdm.write(f"Warning: {label} raised {', '.join(score['alarms'])} on seed {seed}. {log} says what to do.")
-    SCORE.write(log.parent, score)
+    elif score["alarms"]:
+        log = folder / folder_name(label, seed) / "log.txt"
+        tqdm.write(f"Warning: {label} raised {', '.join(score['alarms'])} on seed {seed}. {log} says what to do.")
 
 
-def _summarise(folder: Path, plan: Record) -> Record:
+def _runs(folder: Path, plan: Record) -> dict[str, dict[int, Record]]:
     places = {label: {seed: folder / folder_name(label, seed) for seed in plan["seeds"]} for label in plan["methods"]}
-    runs = {
+    return {
         label: {seed: SCORE.read(run) for seed, run in seeds.items() if SCORE.exists(run)}
         for label, seeds in places.items()
     }
-    budget = {"kind": plan["budget"][0], "size": plan["budget"][1]}
-    COMPARISON.write(folder, judge_methods(runs, SCORE.read(folder / "start")) | {"budget": budget})
+
+
+def _summarise(folder: Path, plan: Record) -> Record:
+    verdicts = judge_methods(_runs(folder, plan), SCORE.read(folder / "start"), plan)
+    COMPARISON.write(folder, verdicts | {"budget": {"kind": plan["budget"][0], "size": plan["budget"][1]}})
     return COMPARISON.read(folder)

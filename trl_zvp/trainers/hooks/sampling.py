@@ -18,6 +18,7 @@ from trl.trainer.utils import is_async_callable
 
 from trl_zvp.grading.calls import checked
 from trl_zvp.grading.extract import opens_think
+from trl_zvp.heads.obstacles import packing_obstacle
 from trl_zvp.method.judge import Judge
 from trl_zvp.method.rollouts import Episode, Rollouts
 from trl_zvp.trainers.generation import Generation
@@ -72,8 +73,13 @@ class SamplingHooks(GRPOTrainer):
         """TRL refuses a model that it can't train, so it is given `stand_in`. `model` then takes its place."""
         arguments["args"]._n_gpu = min(arguments["args"].n_gpu, 1)  # the model is spread over the GPUs, not copied
         hooks = cls(stand_in, **arguments)
-        hooks.model = hooks.model_wrapped = (stand_in if model is None else model).eval()
+        hooks.sample_from(stand_in if model is None else model)
         return hooks
+
+    def sample_from(self, model: Any) -> None:
+        """Keep the task and the sampling settings, and score another model by them."""
+        self.model = self.model_wrapped = model.eval()
+        self.generation = Generation(model, drops_rows=not packing_obstacle(model))
 
     @property
     def text_tokenizer(self) -> Any:
@@ -121,13 +127,7 @@ class SamplingHooks(GRPOTrainer):
         prompt_ids, responses, masks, completions, *rest = generated
         for index, example in enumerate(examples):  # what a rollout_func returned beside the tokens
             example.update({k: v[index] if isinstance(v, list) else v for k, v in rest[-3].items() if v != []})
-        named = zip(self.reward_funcs, self.reward_func_names, strict=True)
-        functions = [f if isinstance(f, torch.nn.Module) else checked(f, n, is_async_callable(f)) for f, n in named]
-        with answering(self, reward_funcs=functions):
-            rewards = grade(
-                self._noting_open_thoughts(examples, prompt_ids, responses), prompts, completions, responses
-            )
-
+        rewards = self._checked_rewards(grade, examples, prompts, completions, prompt_ids, responses)
         cells = {name: values for name, values in self._pending_extra_logs.items() if len(values) == len(prompts)}
         episodes = [
             Episode(prompt_ids[i], responses[i], masks and masks[i], completions[i], {n: cells[n][i] for n in cells})
@@ -146,6 +146,20 @@ class SamplingHooks(GRPOTrainer):
         self.judge.weigh_by(self.reward_weights)
         rollouts = self.judge(rewards.cpu().unflatten(0, (-1, size)), lengths, cut_off, remember=self.model.training)
         return replace(rollouts, episodes=[episodes[start : start + size] for start in range(0, len(episodes), size)])
+
+    def grade(self, examples: Examples, completions: list[Any], prompt_ids: list[Any], responses: list[Any]) -> Any:
+        """The `(responses, functions)` rewards of responses that were sampled earlier."""
+        prompts = [example["prompt"] for example in examples]
+        rewards = self._checked_rewards(self._calculate_rewards, examples, prompts, completions, prompt_ids, responses)
+        self._pending_extra_logs.clear()
+        self._pending_metrics.clear()
+        return rewards
+
+    def _checked_rewards(self, grade: Any, examples: Examples, prompts: Any, completions: Any, *ids: Any) -> Any:
+        named = zip(self.reward_funcs, self.reward_func_names, strict=True)
+        functions = [f if isinstance(f, torch.nn.Module) else checked(f, n, is_async_callable(f)) for f, n in named]
+        with answering(self, reward_funcs=functions):
+            return grade(self._noting_open_thoughts(examples, *ids), prompts, completions, ids[1])
 
     def _noting_open_thoughts(self, examples: Examples, prompts: list[Any], responses: list[Any]) -> Examples:
         """Tell `math_reward` of a `<think>` that the chat template opened, which its other arguments don't show."""

@@ -170,6 +170,7 @@ class StoringHooks(TrainingHooks):
         if checkpoint is not None:
             state = ROLLOUT_STATE.read(Path(checkpoint)) if ROLLOUT_STATE.exists(Path(checkpoint)) else {}
             self.ledger.restore(state, self.state.global_step)
+            self.ledger.deadline.resume(state, self.args, self.state, self.lr_scheduler)
             checks.warn_of_a_half_used_batch(self.args, self.state)
 
             checks.warn_of_a_rising_rate(self.lr_scheduler, self.state)

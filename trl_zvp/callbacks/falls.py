@@ -1,0 +1,66 @@
+"""Notice that a model is getting worse."""
+
+import math
+from collections import deque
+from statistics import fmean, pvariance
+from typing import Any
+
+from trl_zvp.method.gains import ByProblem, Gain, show
+from trl_zvp.method.rollouts import Rollouts
+
+_WINDOWS = (32, 128)  # of groups
+_STANDARD_ERRORS = 4.5  # a run is looked at after every batch
+
+
+class RewardFall:
+    """Compares the latest groups' rewards with those just before them, and with the first of the run."""
+
+    def __init__(self) -> None:
+        self._first: list[float] = []
+        self._latest: deque[float] = deque(maxlen=5 * max(_WINDOWS))
+        self._count, self._lowest = 0, math.inf
+
+    def observe(self, rollouts: Rollouts) -> str | None:
+        """A phrase on the fall, if the reward has lost half of its height above the lowest one seen."""
+        values = rollouts.correctness.where(rollouts.correctness.isfinite(), math.nan)
+        means = [mean for mean in values.nanmean(dim=1).tolist() if not math.isnan(mean)]
+        self._lowest = min(self._lowest, float(values.nan_to_num(math.inf).min()))
+        self._first += means[: 4 * max(_WINDOWS) - len(self._first)]
+        self._latest += means
+        self._count += len(means)
+        latest = list(self._latest)
+        for size in _WINDOWS:
+            now = latest[-size:]
+            for before in (latest[-5 * size : -size], self._first[: max(min(self._count - size, 4 * size), 0)]):
+                if len(before) < min(_WINDOWS) // 2:
+                    continue
+                drop, count = fmean(before) - fmean(now), len(before) + size
+                if drop > (fmean(before) - self._lowest) / 2:
+                    spread = (len(before) * pvariance(before) + size * pvariance(now)) / count
+                    if drop > _STANDARD_ERRORS * math.sqrt(spread * count / len(before) / size) + 1e-6:
+                        return f"The training reward has fallen from {fmean(before):.3g} to {fmean(now):.3g}"
+        return None
+
+
+class HeldOutScores:
+    """For each held-out data set, by its digest: each problem's score at the `start`, at its `best` and `latest`."""
+
+    def __init__(self) -> None:
+        self.sets: dict[str, dict[str, Any]] = {}
+
+    def observe(self, digest: str, scores: ByProblem, updates: int) -> str | None:
+        """A phrase on a clear fall from the start or from the best."""
+        known = self.sets.setdefault(digest, {"best": scores})
+        known |= {"latest": scores} | ({"start": scores} if updates == 0 else {})
+        gains = [Gain.of(known[name], scores) for name in ("best", "start") if name in known]
+        if gains[0] and gains[0].after > gains[0].before:
+            known["best"] = scores
+        for gain in filter(None, gains):
+            if gain.is_clear_fall:
+                before, after = (show(x, gain.metric) + "%" * (gain.metric == "accuracy") for x in gain[1:3])
+                return f"Held-out {gain.metric} has fallen from {before} to {after}"
+        return None
+
+    def gain(self, digest: str | None) -> Gain | None:
+        known = self.sets.get(digest or "", {})
+        return Gain.of(known["start"], known["latest"]) if "start" in known else None

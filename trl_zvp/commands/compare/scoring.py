@@ -1,0 +1,66 @@
+"""Score every run of a comparison in one way."""
+
+import math
+import time
+from pathlib import Path
+from statistics import fmean
+
+from transformers import set_seed
+
+from trl_zvp.commands.compare.source import Built
+from trl_zvp.errors import InputError
+from trl_zvp.evaluation.regrading import keep_graded
+from trl_zvp.method.gains import by_problem
+from trl_zvp.method.rollouts import Rollouts
+from trl_zvp.store.files import Record
+from trl_zvp.store.sampling import Sampling
+from trl_zvp.task import ROLES, SETTINGS
+
+# A method that changes one of these is scored by a trainer that doesn't.
+SCORING_SETTINGS = {
+    *(*ROLES, *SETTINGS, *Sampling.__dataclass_fields__, "num_generations", "num_generations_eval"),
+    *("prompt_template", "system_prompt", "keep_chat_template", "chat_template", "problem_column", "answer_column"),
+    *("eval_dataset_name", "dataset_test_split", "max_eval_problems", "dataset_name", "dataset_config"),
+    "zvp_shape_one_sided",
+}
+
+
+def score(built: Built, seed: int, folder: Path) -> Record:
+    """Means over the data sets. Methods with one seed draw the same random numbers."""
+    trainer, began = built.trainer, time.monotonic()
+    # Neither the rewards that a run has seen, nor how far it came, may change how it is scored.
+    state, trainer.judge.seen = trainer.state, {}
+    state.global_step = state.max_steps = state.global_step or max(trainer.planned_updates, 1)
+    set_seed(seed)
+    results = [trainer.sample_groups(data) for data in built.held_out.values()]
+    seconds, joined = time.monotonic() - began, Rollouts.join(results)
+    binary = trainer.judge.is_right_or_wrong(joined)
+    problems = [by_problem(rollouts, binary) for rollouts in results]
+    if any(set(each["reward"]) == {None} for each in problems):
+        raise InputError("The rewards gave None for every held-out problem.")
+    keep_graded(trainer, [row for data in built.held_out.values() for row in data], joined, folder)
+    means = {
+        metric: fmean(fmean(x for x in each[metric] if x is not None) for each in problems)
+        if problems[0][metric]
+        else None
+        for metric in ("accuracy", "reward")
+    }
+    finite = joined.correctness[joined.correctness.isfinite()]
+    return means | {
+        "errors": {metric: math.hypot(*(_error(each, metric) for each in results)) / len(results) for metric in means},
+        "resolution": 1 / (max(int(r.correctness.isfinite().sum()) for r in results) * len(results)) if binary else 0.0,
+        "values": [] if trainer.args.zvp_reward_threshold is not None else [float(finite.min()), float(finite.max())],
+        "by_problem": by_problem(joined, binary),
+        "sampling": str(Sampling.of(vars(trainer.args))),
+        "scoring_seconds": seconds,
+    }
+
+
+def _error(rollouts: Rollouts, metric: str) -> float:
+    """The standard error of the mean, from sampling the same problems again."""
+    graded = rollouts.correctness.isfinite()
+    values = (rollouts.right if metric == "accuracy" else rollouts.correctness).double().where(graded, math.nan)
+    # With one sample a problem, the spread between problems has to stand in for that within them.
+    own = values.nanmean(dim=1, keepdim=True) if values.size(1) > 1 else values.nanmean()
+    spread = (values - own).square().nanmean() * values.size(1) / max(values.size(1) - 1, 1)
+    return math.sqrt(spread / int(graded.sum()))
