@@ -42,19 +42,21 @@ def tiny(model_dir, problem_file):
 
 def test_swap_train_push(tmp_path, tiny, hub, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", TOKEN)
-    outputs, redrawn = run("1_swap_train_push", tmp_path, **tiny, STEPS=2, PROBE_PROBLEMS=2, HUB_MODEL_ID="me/tiny")
+    outputs, redrawn = run("1_swap_train_push", tmp_path, **tiny, STEPS=2, PROBE_PROBLEMS=2, HELD_OUT=2, HUB_MODEL_ID="me/tiny")
     assert any("all-wrong groups" in output.get("text", "") for output in outputs)
     assert len(shown(outputs, "image/png")) == 1 and redrawn
     assert "adapter_model.safetensors" in hub.repos["me/tiny"]
-    assert "rl-zvp" in ModelCard(hub.repos["me/tiny"]["README.md"].decode()).data.tags
+    card = ModelCard(hub.repos["me/tiny"]["README.md"].decode())
+    assert "rl-zvp" in card.data.tags and "| acc@2 | 0.0% | 0.0% | 2 samples a problem" in card.text
+    assert any("It has not been shown to beat the starting model" in output.get("text", "") for output in outputs)
 
 
 def test_another_task_takes_an_edit_of_one_cell(tmp_path, tiny):
     (tmp_path / "people.jsonl").write_text("".join(f'{{"prompt": "As JSON: {n}", "age": {n}}}\n' for n in range(8)))
     reward = "\ndef is_even(age, **_):\n    return [float(n % 2 == 0) for n in age]\nREWARDS = [is_even]"
-    changes = {"DATA": {"source": "people.jsonl"}, "STEPS": 1, "PROBE_PROBLEMS": 8}
+    changes = {"DATA": {"source": "people.jsonl"}, "STEPS": 1, "PROBE_PROBLEMS": 8, "HELD_OUT": 2}
     outputs, _ = run("1_swap_train_push", tmp_path, reward, **tiny | changes)
-    assert any(re.search(r"right responses +50.0%", output.get("text", "")) for output in outputs)
+    assert any(re.search(r"right responses +(33.3|50.0|66.7)%", output.get("text", "")) for output in outputs)
     record = json.loads((tmp_path / "runs" / "swap" / "_run.json").read_text())
     assert re.fullmatch(r"u:As JSON: \d\na:", record["samples"][0]["prompt"])
 

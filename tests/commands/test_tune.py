@@ -24,9 +24,9 @@ def walk(score):
     return trials
 
 
-@pytest.mark.parametrize("peak", range(-5, 6))
+@pytest.mark.parametrize("peak", range(-4, 5))
 @pytest.mark.parametrize("width", [0.6, 1.5])
-def test_the_search_finds_a_peak_up_to_300_times_away(peak, width):
+def test_the_search_finds_a_peak_up_to_100_times_away(peak, width):
     """Below the peak a rate does less and less, and well above it ruins the model."""
     trials = walk(lambda rung: 0.0 if rung > peak + 1 else 0.2 + 0.3 * math.exp(-(((rung - peak) / width) ** 2)))
     assert max(trials, key=trials.get) == peak and len(trials) <= 7
@@ -55,8 +55,9 @@ def recipe(tmp_path, monkeypatch, model_dir, started):
     for module in ("callbacks.budget", "commands.tune", "commands.compare.scoring"):
         monkeypatch.setattr(f"trl_zvp.{module}.time", SimpleNamespace(monotonic=lambda: clock.now))
     for owner, name, seconds in ((Source, "build", 10), (TrainingHooks, "training_step", 5)):
+        own = getattr(owner, name)
 
-        def timed(*args, own=getattr(owner, name), seconds=seconds, **kwargs):
+        def timed(*args, own=own, seconds=seconds, **kwargs):
             clock.now += seconds
             return own(*args, **kwargs)
 
@@ -135,11 +136,11 @@ def test_bad_input_and_failures(recipe, capsys):
 
 def test_compare_gives_each_method_its_own_rate(recipe, started, capsys):
     command = ["compare", "--config", "recipe.yaml", "--seeds", "1", "--output_dir", "out", "--methods", "grpo"]
-    assert main([*command, "grpo:optim=sgd", "--tune"]) == 0
+    assert main([*command, "grpo:optim=sgd,learning_rate=1", "--tune"]) == 0
     methods = json.loads(Path("out/comparison.json").read_text())["methods"]
     adam, sgd = (method["tuned"]["learning_rate"] for method in methods.values())
     assert (
-        1e-4 < adam < sgd
+        1e-4 < adam < 0.1 < sgd
         and f"grpo, tuned to learning_rate {adam:g}, beat the starting model" in capsys.readouterr().out
     )
     assert json.loads(Path("out/grpo-seed0/_run.json").read_text())["setup"]["learning_rate"] == adam

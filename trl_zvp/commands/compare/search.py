@@ -34,8 +34,8 @@ def next_rung(trials: dict[int, float], start: float, noise: float) -> int | Non
         wanted = [best + 1, best - 1]
     elif not ruined:  # nothing has moved, which mostly means too low a rate
         wanted = [max(trials) + 2, min(trials) - 2]
-    elif lower := [rung for rung in trials if rung < min(ruined)]:  # between one that does nothing and one that ruins
-        wanted = [min(ruined) - 1, *([max(lower) - 1] if len(lower) == 1 else [])]
+    elif min(trials) < min(ruined):  # the best rate is seldom far below one that ruins
+        wanted = [min(ruined) - 1, min(ruined) - 2]
     else:
         wanted = [min(ruined) - 2]
     return next((rung for rung in wanted if rung not in trials and abs(rung) <= _REACH), None)
