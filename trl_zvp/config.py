@@ -27,7 +27,8 @@ _HARMLESS = (
     "log|report_to|project|trackio_|disable_tqdm|num_completions_to_print|skip_memory|include_|debug|hub_|push_to_hub|"
     "eval_|.*_eval|metric_for_best|greater_is_better|per_device_|gradient_accumulation|steps_per_generation|local_rank|"
     "use_cpu|dataloader_|ddp_|fsdp|deepspeed|accelerator_config|parallelism|.*_checkpointing|torch_|pad_to_multiple|"
-    "entropy_backend|pack_tokens|vllm_(server|group_port|gpu_memory|enable_sleep|tensor_parallel)|trust_remote_code|_"
+    "entropy_backend|pack_tokens|vllm_(server|group_port|gpu_memory|enable_sleep|tensor_parallel)|trust_remote_code|"
+    "skip_zero_advantages|_"
 )
 
 
@@ -84,6 +85,7 @@ class MonitoredGRPOConfig(GRPOConfig):
         "num_train_epochs.",
     )
     pack_tokens: bool = setting(True, "Run real tokens only, and each prompt once for its group, where that is exact.")
+    skip_zero_advantages: bool = setting(True, "Leave out of the update the responses that give it no gradient.")
     merge_adapter_for_sampling: bool = setting(
         False, "Sample from a copy of the weights with LoRA merged in. Faster, but the same seed gives other samples."
     )
