@@ -1,41 +1,84 @@
-"""Bring a group's responses back together after TRL has shuffled them, so that they can share their prompt."""
+"""Cut the responses of an optimiser step into micro-batches of packed tokens, for all processes at once."""
 
+import bisect
+import itertools
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
-import torch
-from trl.trainer.utils import pad
-
-Batch = dict[str, Any]
-# In these a response's weight doesn't depend on the others in its micro-batch, as it does in "bnpo".
-_ROW_WISE_LOSSES = ("grpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo")
+# Attention may pad a packed row to 1 / 0.7 of its tokens, so a micro-batch of many rows is filled only this far.
+_FILL = 0.7
 
 
-def regroup(batches: list[Batch], args: Any) -> list[Batch]:
-    """The micro-batches of a rollout batch, with rows in the order of their `row` wherever no gradient changes."""
-    # So many micro-batches in a row fall into one optimiser step, on every pass over the rollout batch.
-    span = math.gcd(args.gradient_accumulation_steps, len(batches))
-    if (
-        span == 1
-        or args.loss_type not in _ROW_WISE_LOSSES
-        or args.top_entropy_quantile < 1  # these three are taken over a micro-batch
-        or args.entropy_coef
-        or args.use_adaptive_entropy
-        or "pixel_values" in batches[0]
-    ):
-        return batches
-    return [batch for start in range(0, len(batches), span) for batch in _sorted(batches[start : start + span])]
+class Row(NamedTuple):
+    """One response. `place` is its index in the rollout batch of all processes."""
+
+    place: int
+    group: int
+    prompt: int  # tokens
+    response: int
+    runs: bool = True  # false where it is skipped
 
 
-def _sorted(batches: list[Batch]) -> list[Batch]:
-    rows = torch.tensor([batch["row"] for batch in batches]).flatten()
-    # TRL has trimmed each micro-batch to its own longest response.
-    joined = {
-        key: pad([batch[key] for batch in batches]).flatten(0, 1)
-        for key, value in batches[0].items()
-        if torch.is_tensor(value) and value.ndim
-    }
-    return [
-        batches[0] | {key: value[part] for key, value in joined.items()} | {"row": rows[part].tolist()}
-        for part in rows.argsort().view(len(batches), -1)
-    ]
+Part = list[Row]
+Cut = list[list[Part]]  # for each micro-batch in turn, the rows of each process
+
+
+def cut_by_tokens(rows: Sequence[Row], size: int, processes: int) -> Cut:
+    """Replace micro-batches of `size` rows by as many, with the least work for the slowest process in each.
+
+    None takes more memory than `size` of the longest row. Those that aren't needed are empty, and come first.
+    """
+    count, room = len(rows) // (size * processes), _FILL * size * max(row.prompt + row.response for row in rows)
+    running = sorted(row for row in rows if row.runs)
+    choices = [chunks(running, size)]
+    # Whole groups share the most, and single rows even out best.
+    for pieces in (_groups(running, size, room), [[row] for row in running]):
+        fewest = min(math.ceil(_tokens(running) / (room * processes)), math.ceil(len(running) / (size * processes)))
+        tries = (_spread(pieces, used * processes, size, room) for used in range(fewest, count + 1))
+        choices += itertools.islice(filter(None, tries), 1)
+
+    def turns(parts: list[Part]) -> Cut:
+        """Processes meet after every micro-batch, so parts of like cost run side by side."""
+        return chunks(sorted([[]] * (count * processes - len(parts)) + parts, key=_cost), processes)
+
+    return min(map(turns, choices), key=lambda cut: (sum(_cost(turn[-1]) for turn in cut), sum(map(any, cut))))
+
+
+def chunks(items: list, size: int) -> list[list]:
+    return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+def _tokens(part: Part) -> int:
+    """What attention holds, which has a copy of the prompt for each row."""
+    return sum(row.prompt + row.response for row in part)
+
+
+def _cost(part: Part) -> int:
+    """What the linear layers run, which see each prompt once."""
+    return sum(row.response for row in part) + sum({row.group: row.prompt for row in part}.values())
+
+
+def _fits(part: Part, size: int, room: float) -> bool:
+    return len(part) <= size or _tokens(part) <= room
+
+
+def _groups(rows: Part, size: int, room: float) -> list[Part]:
+    """Each group in as few pieces as fit."""
+    pieces: list[Part] = []
+    for row in rows:
+        if not pieces or pieces[-1][0].group != row.group or not _fits([*pieces[-1], row], size, room):
+            pieces.append([])
+        pieces[-1].append(row)
+    return pieces
+
+
+def _spread(pieces: list[Part], count: int, size: int, room: float) -> list[Part] | None:
+    """The largest piece first, each into the lightest of `count` parts that has room. `None` if none has."""
+    parts: list[Part] = [[] for _ in range(count)]
+    for piece in sorted(pieces, key=_cost, reverse=True):
+        found = next((index for index, part in enumerate(parts) if _fits(part + piece, size, room)), None)
+        if found is None:
+            return None
+        bisect.insort(parts, parts.pop(found) + piece, key=_cost)
+    return parts

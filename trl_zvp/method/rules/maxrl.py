@@ -4,8 +4,10 @@ from torch import Tensor
 
 from trl_zvp.errors import InputError
 from trl_zvp.method.responses import Responses
+from trl_zvp.method.rules import row_wise
 
 
+@row_wise
 def maxrl(batch: Responses) -> Tensor:
     """`(B,)` values of `(r - mean) / mean`, so that rare successes count most. A tie gets 0."""
     if (batch.group_rewards < 0).any():

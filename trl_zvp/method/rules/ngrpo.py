@@ -3,8 +3,10 @@
 import torch
 
 from trl_zvp.method.responses import Responses
+from trl_zvp.method.rules import row_wise
 
 
+@row_wise
 def ngrpo(batch: Responses) -> torch.Tensor:
     """`(B,)` z-scores within the group and one imagined response that has the top reward.
 

@@ -4,12 +4,14 @@ import torch
 
 from trl_zvp.errors import require_choice
 from trl_zvp.method.responses import Responses
+from trl_zvp.method.rules import row_wise
 
 SHAPINGS = ("asymmetric", "symmetric", "constant")
 ENTROPY_PEAKS = ("response", "running")
 SETTINGS = ("zvp_alpha", "zvp_positive_weight", "zvp_negative_weight", "zvp_shaping", "zvp_entropy_peak")
 
 
+@row_wise
 def zvp(batch: Responses) -> torch.Tensor:
     """`(B, T)`: GRPO's advantage, which is 0 where every reward ties, plus the shaped term."""
     options = {name.removeprefix("zvp_"): getattr(batch.settings, name) for name in SETTINGS}
@@ -53,4 +55,6 @@ def zvp_advantages(
         penalty = peak - entropy
 
     shaped = alpha * torch.where(signs > 0, positive_weight * reward, -negative_weight * penalty)
-    return shaped.masked_fill(untrained | (signs == 0), 0.0)
+    # A side that is off gets 0 even where the entropy is NaN, as it is before the forward pass.
+    on = (signs > 0) & (alpha * positive_weight != 0) | (signs < 0) & (alpha * negative_weight != 0)
+    return shaped.masked_fill(untrained | ~on, 0.0)

@@ -1,21 +1,29 @@
 """From judged groups to an update."""
 
+import logging
+from collections import defaultdict
 from typing import Any
 
 import torch
+from accelerate.utils import gather_object
+from trl import GRPOTrainer
+from trl.models.utils import disable_gradient_checkpointing
 from trl.trainer.utils import nanstd
 
 from trl_zvp.errors import InputError, SamplingLimitError
 from trl_zvp.heads import adapters
 from trl_zvp.heads.forward import ScoringPath
-from trl_zvp.heads.micro_batches import regroup
 from trl_zvp.method.groups import GroupKind
 from trl_zvp.method.rollouts import Rollouts
 from trl_zvp.sampling.rounds import BudgetSpent, Rounds
+from trl_zvp.trainers import skipping
 from trl_zvp.trainers.advantages import Advantages
+from trl_zvp.trainers.dealing import Share, deal
 from trl_zvp.trainers.hooks.replay import as_generated
 from trl_zvp.trainers.hooks.sampling import Examples, SamplingHooks, answering
 from trl_zvp.trainers.ledger import Ledger
+
+logger = logging.getLogger(__name__)
 
 
 class TrainingHooks(SamplingHooks):
@@ -45,6 +53,39 @@ class TrainingHooks(SamplingHooks):
     # Rollouts
 
     def _generate_and_score_completions(self, inputs: Examples) -> dict[str, Any]:
+        if not self.model.training:
+            return self._score(inputs)
+        if obstacle := skipping.obstacle(self, self._is_row_wise):
+            if self._buffered_inputs is None:
+                logger.info("No response is skipped, because %s.", obstacle)
+            return self._marked(self._score(inputs), skips=False)
+
+        # TRL takes the old log-probabilities before the advantages, which say whose are needed. So that call waits.
+        old = skipping.OldLogProbs(self._get_per_token_logps_and_entropies, skipping.needs_old_at_once(self))
+        with answering(self, _get_per_token_logps_and_entropies=old.put_off):
+            batch = self._score(inputs)
+        batch = self._marked(batch, skips=not any(gather_object([skipping.has_other_inputs(batch)])))
+        if old.is_due:
+            with torch.no_grad(), disable_gradient_checkpointing(self.model, self.args.gradient_checkpointing_kwargs):
+                batch["old_per_token_logps"] = old.take(batch["runs"])
+        return batch
+
+    @property
+    def _is_row_wise(self) -> bool:
+        """A user's subclass may change the advantages later, or add a loss of its own."""
+        own = {"compute_loss": GRPOTrainer} | dict.fromkeys(
+            ["_compute_loss", "_prepare_inputs", "_generate_and_score_completions"], TrainingHooks
+        )
+        is_plain = all(getattr(type(self), name) is getattr(kind, name) for name, kind in own.items())
+        return is_plain and self.advantages.row_wise
+
+    def _marked(self, batch: dict[str, Any], skips: bool) -> dict[str, Any]:
+        """The batch, with whether each row `runs` through the model."""
+        runs = self.advantages.may_be_nonzero(batch) if skips else [True] * len(batch["row"])
+        self.record(skipping.metrics(gather_object(runs), batch["rollouts"][0]))
+        return batch | {"runs": runs}
+
+    def _score(self, inputs: Examples) -> dict[str, Any]:
         rows = range(self.accelerator.process_index * len(inputs), (self.accelerator.process_index + 1) * len(inputs))
         if self.model.training and self.ledger.rounds:
             batch, sampled, trained = self._score_in_rounds(self.ledger.rounds, rows)
@@ -117,12 +158,26 @@ class TrainingHooks(SamplingHooks):
         before = self._buffered_inputs
         with adapters.input_casts(self.model, enabled=True):  # `generate` runs outside autocast
             inputs = super()._prepare_inputs(generation_batch)
-        if self._buffered_inputs is before or not self.path.packed:
+        if self._buffered_inputs is before:
             return inputs
-        self._buffered_inputs = regroup(self._buffered_inputs, self.args)
+        self._buffered_inputs = deal(self._buffered_inputs, self.args, self.path.packed, self._is_row_wise)
         return self._buffered_inputs[self._step % self.args.steps_per_generation]
 
     def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> torch.Tensor:
+        share: Share | None = inputs.get("share")
+        if share is None:
+            return self._shaped_loss(model, inputs)
+        if any(share.rows):
+            with answering(self.accelerator, **share.collectives(self.accelerator)):
+                return self._shaped_loss(model, inputs) * share.weight
+        # No process has a row. A step's last backward pass still runs: it joins the processes' gradients, and leaves
+        # zeros where the optimiser would pass over `None`. DeepSpeed counts on every one.
+        if not (self.accelerator.sync_gradients or self.is_deepspeed_enabled):
+            return torch.zeros((), device=self.accelerator.device, requires_grad=True)
+        with answering(self, _metrics={"train": defaultdict(list)}):  # TRL would log a mean over no token as 0
+            return self._shaped_loss(model, inputs)
+
+    def _shaped_loss(self, model: Any, inputs: dict[str, Any]) -> torch.Tensor:
         # A copy, as TRL uses buffered inputs again. The advantages enter it after the forward pass, so a TRL that read
         # them sooner would fail instead of silently training plain GRPO.
         batch, score = dict(inputs), self._get_per_token_logps_and_entropies
