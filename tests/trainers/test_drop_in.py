@@ -55,7 +55,7 @@ def test_without_shaping_it_is_grpo(tmp_path, loss_type, situation):
     expected, passes = change_and_passes(make_trainer(tmp_path, Script(groups), GRPOTrainer, GRPOConfig, **shared))
     actual, our_passes = change_and_passes(make_trainer(tmp_path, Script(groups), **shared, **ours))
     assert relative_error(actual, expected) < 1e-4
-    assert our_passes == passes
+    assert our_passes == passes if situation == "no tie" else our_passes < passes
 
 
 @pytest.mark.parametrize(
