@@ -1,0 +1,98 @@
+"""The formulas of `benchmarks.work` against real trainers, and the aims that its counts must meet."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import trl
+from torch.utils import flop_counter
+from trl import GRPOConfig, GRPOTrainer
+
+from benchmarks import flops, syncs, work
+from benchmarks.flops import Setup
+from tests.heads.test_packing import linear_rows
+from tests.support import EOS, make_trainer
+from trl_zvp import MonitoredGRPOTrainer, ZVPConfig
+
+SETUP = Setup(syncs.TINY._replace(layers=2), lora_rank=0, group=4, size=2, per_update=16, per_rollout=16, limit=60)
+aten = torch.ops.aten
+# torch has no formulas for these, and its own for attention count the whole square.
+FORMULAS = {
+    aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1],
+    aten._scaled_dot_product_flash_attention_for_cpu: lambda q, *_, **__: flop_counter.sdpa_flop_count(q, q, q) // 2,
+    aten._scaled_dot_product_flash_attention_for_cpu_backward: lambda _, q, *__, **___: (
+        flop_counter.sdpa_backward_flop_count(q, q, q, q) // 2
+    ),
+}
+
+
+def counted(setup, rows, *classes):
+    # The other kind of checkpointing stops before a layer's last product.
+    trainer = syncs.tiny_trainer(setup, rows, *classes, activation_checkpointing_kwargs={"use_reentrant": True})
+    with flop_counter.FlopCounterMode(display=False, custom_mapping=FORMULAS) as counter:
+        trainer.train()
+    return counter.get_total_flops()
+
+
+@pytest.mark.parametrize("lora_rank", [0, 4])
+def test_the_formula_gives_our_flops(lora_rank):
+    setup = replace(SETUP, lora_rank=lora_rank)
+    (rows,) = flops.draw(setup, 0.5, least=1)
+    count = flops.ours(setup, rows)
+    assert counted(setup, rows, MonitoredGRPOTrainer, ZVPConfig) == pytest.approx(count.loss, rel=0.002)
+
+
+@pytest.mark.parametrize("lora_rank", [0, 4])
+def test_the_formula_gives_both_trainers_flops_with_old_log_probabilities(monkeypatch, lora_rank):
+    """Rows of one length, in groups of one prompt a micro-batch, so that neither padding nor the shuffle matters."""
+    monkeypatch.setattr(trl.trainer.utils, "_use_triton", lambda _: True)  # the head scores labels only, as on a GPU
+    setup = replace(SETUP, lora_rank=lora_rank, size=1, per_update=1, per_rollout=4)
+    rows = [row._replace(response=30) for row in flops.draw(setup, 0, least=1)[0]]
+    for count, classes in ((flops.stock, (GRPOTrainer, GRPOConfig)), (flops.ours, (MonitoredGRPOTrainer, ZVPConfig))):
+        expected = count(setup, rows)
+        assert expected.old > 0
+        assert counted(setup, rows, *classes) == pytest.approx(expected.old + expected.loss, rel=0.002)
+
+
+@pytest.mark.skipif(trl.__version__ < "1.20", reason="the rival is the TRL that sorts its rows")
+def test_grpo_trainer_pads_as_counted(monkeypatch):
+    (rows,), seen = flops.draw(SETUP, 0, least=1), []
+    monkeypatch.setattr(flops, "flops", lambda _, run, backward: seen.append(run.tokens) or 0)
+    flops.stock(SETUP, rows)
+    trainer = syncs.tiny_trainer(SETUP, rows, GRPOTrainer, GRPOConfig, activation_checkpointing=False, num_iterations=2)
+    tokens = linear_rows(trainer)
+    trainer.train()
+    assert tokens == seen
+
+
+def test_the_rows_of_the_decoding_steps(tmp_path):
+    trainer = make_trainer(tmp_path, max_completion_length=40)
+    trainer.generation_config.sequence_bias = [[[EOS], 3.0]]
+    tokens = linear_rows(trainer)
+    responses = trainer._generate(["?"] * 8)[1]
+    steps, theirs, ours = flops.decoding([flops.Row(0, 0, 1, len(ids)) for ids in responses])
+    assert (len(tokens[1:]), sum(tokens[1:])) == (steps, ours)
+    assert ours < theirs
+
+
+def test_only_reads_from_the_device_are_syncs():
+    on_device = torch.arange(4)
+    with syncs.Syncs() as counter:
+        on_host = on_device.cpu()
+        int(on_host.sum()), torch.ones(2).tolist(), on_host[on_host > 1], on_device[1:] * 2
+        assert counter.count == 1
+        int(on_host.to(on_device.device).sum()), on_device.tolist(), on_device[on_device > 1]
+    assert counter.count == 4
+
+
+@pytest.mark.parametrize(("processes", "skipped", "aim"), [(8, 0, 0.95), (8, 0.75, 0.3), (1, 0, 1), (1, 0.75, 0.3)])
+def test_the_aims_on_an_update_of_the_papers_large_scale(processes, skipped, aim):
+    setup = replace(work.setup_of("paper/qwen3_8b_dapo", processes), per_rollout=1024)
+    (rows,) = flops.draw(setup, skipped, least=1)
+    assert flops.ours(setup, rows).loss <= aim * flops.stock(setup, rows).loss
+
+
+def test_the_tables(capsys):
+    for table in work.TABLES.values():
+        table(["lora_16gb"])
+    assert capsys.readouterr().out.count("\n| lora_16gb | ") == 3
