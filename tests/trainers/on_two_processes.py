@@ -7,8 +7,10 @@ from unittest import mock
 
 from accelerate.state import AcceleratorState
 from accelerate.utils import DistributedType
+from datasets import Dataset
+from trl import GRPOConfig, GRPOTrainer
 
-from tests.heads.test_packing import assert_step_matches
+from tests.heads.test_packing import assert_step_matches, linear_rows
 from tests.reference import reference_change
 from tests.support import (
     MIXED,
@@ -22,6 +24,7 @@ from tests.support import (
     weight_change,
     weights,
 )
+from tests.trainers.test_skipping import ADAM, as_if_vllm
 from trl_zvp import DynamicSamplingTrainer, GRESOTrainer, ZVPTrainer, math_reward
 
 HALVES = [1, 1, 0, 0]
@@ -43,11 +46,49 @@ CHOICES = {
     "ngrpo": {"advantage_rule": "ngrpo"},
 }
 
+# The second process holds only tied groups. With three responses cut off, a single one is left to run.
+LOPSIDED, ONE_LEFT = (
+    [MIXED, HALVES, RIGHT, WRONG],
+    {"correctness": [MIXED, *[WRONG] * 3], "cut_off": {(0, 1), (0, 2), (0, 3)}},
+)
+TWICE = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4, "num_iterations": 2, "max_steps": 2}
+# name: the script's arguments, the settings of both trainers, and ours alone
+SKIPS = {
+    "rows move": ({"correctness": LOPSIDED, "tool_mask": True}, {"loss_type": "grpo"}, {}),
+    "rows move, vllm": ({"correctness": LOPSIDED}, {"loss_type": "vespo"}, {}),
+    "padded": ({"correctness": LOPSIDED}, {"loss_type": "dr_grpo"}, {"pack_tokens": False}),
+    "bnpo": ({"correctness": LOPSIDED}, {"loss_type": "bnpo"}, {}),
+    "one row": (ONE_LEFT, {"mask_truncated_completions": True, "importance_sampling_level": "sequence"}, {}),
+    "no row": ({"correctness": [WRONG] * 4}, ADAM, {}),
+}
 
-def error_under_fsdp2(folder, tied):
+
+def skipping(folder, name):
+    script, shared, own = Script(**SKIPS[name][0]), TWICE | {"learning_rate": 0.01} | SKIPS[name][1], SKIPS[name][2]
+    prepare = as_if_vllm if "vllm" in name else lambda trainer, _: trainer
+    # Before ours is built, which sets the seed anew: under "bnpo" the update depends on TRL's shuffle.
+    expected = weight_change(prepare(make_trainer(folder, script, GRPOTrainer, GRPOConfig, **shared), script))
+    ours = make_trainer(folder, script, advantage_rule="grpo", activation_checkpointing=False, **shared, **own)
+    tokens = linear_rows(ours)
+    return {"error": relative_error(weight_change(prepare(ours, script)), expected), "tokens": tokens}
+
+
+def logs_with_an_idle_process(folder):
+    """Beside those of GRPOTrainer on the one group that runs, given to each process."""
+    changes = {"vllm_importance_sampling_mode": "sequence_truncate", "importance_sampling_level": "sequence"}
+    script, alone = Script([MIXED, WRONG]), Script([MIXED])
+    twice = {"train_dataset": Dataset.from_dict({"prompt": alone.prompts * 2})}
+    changes |= {"per_device_train_batch_size": 4, "loss_type": "vespo"}
+    ours = as_if_vllm(make_trainer(folder, script, advantage_rule="grpo", pack_tokens=False, **changes), script)
+    stock = as_if_vllm(make_trainer(folder, alone, GRPOTrainer, GRPOConfig, extra=twice, **changes), alone)
+    ours.train(), stock.train()
+    return step_logs(ours) + step_logs(stock)
+
+
+def error_under_fsdp2(folder, tied, script=None, **changes):
     """accelerate offers FSDP only on a GPU, so its state is told otherwise. No other trainer can follow."""
-    script, start = Script([RIGHT, HALVES, WRONG, MIXED]), AcceleratorState.__init__
-    changes = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
+    script, start = script or Script([RIGHT, HALVES, WRONG, MIXED]), AcceleratorState.__init__
+    changes = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2} | changes
     model = tiny_model(tie_word_embeddings=tied)
     expected, plugin = reference_change(model, script.groups.values(), changes), []
 
@@ -100,7 +141,13 @@ def main(folder):
             (ZVPTrainer, CHOICES["zvp and fill"]),
         ]
     ]
+    measured |= {f"skips, {name}": skipping(folder / "run", name) for name in SKIPS}
+    measured["idle logs"] = logs_with_an_idle_process(folder / "run")
     measured["fsdp2"] = [error_under_fsdp2(folder / "run", tied) for tied in (False, True)]
+    measured["fsdp2, skips"] = [
+        error_under_fsdp2(folder / "run", False, Script(LOPSIDED), advantage_rule="grpo", pack_tokens=packs, **TWICE)
+        for packs in (True, False)
+    ]
     (folder / f"{trainer.accelerator.process_index}.json").write_text(json.dumps(measured))
 
 

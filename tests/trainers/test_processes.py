@@ -7,9 +7,10 @@ import subprocess
 import sys
 
 import pytest
+import trl
 
 from tests.support import ROOT
-from tests.trainers.on_two_processes import CASES
+from tests.trainers.on_two_processes import CASES, SKIPS
 
 pytestmark = pytest.mark.xdist_group("two processes")
 
@@ -56,6 +57,36 @@ def test_lora_with_masked_and_one_token_responses_matched_the_reference(ranks, b
 
 def test_a_trained_head_under_fsdp2(ranks):
     assert max(error for rank in ranks for error in rank["fsdp2"]) < 1e-3
+
+
+@pytest.mark.parametrize("case", SKIPS)
+def test_skipping_keeps_grpo_trainers_update(ranks, case):
+    assert max(rank[f"skips, {case}"]["error"] for rank in ranks) < 1e-4
+
+
+def test_skipping_under_fsdp2(ranks):
+    assert max(error for rank in ranks for error in rank["fsdp2, skips"]) < 1e-3
+
+
+def test_the_processes_share_the_rows_that_run(ranks):
+    first, second = (rank["skips, rows move"]["tokens"] for rank in ranks)
+    assert (min(first[:4]) > 20, second[:4]) == (True, [1] * 4)  # old log-probabilities are taken where the rows are
+    assert len(first) == len(second)
+    assert sum(first[4:]) == pytest.approx(sum(second[4:]), rel=0.15)
+
+
+@pytest.mark.parametrize(("case", "tokens"), [("bnpo", {1}), ("padded", {2}), ("no row", {1})])
+def test_a_process_with_no_rows_runs_next_to_nothing(ranks, case, tokens):
+    assert set(ranks[1][f"skips, {case}"]["tokens"][-2:]) == tokens
+
+
+def test_a_process_with_no_rows_adds_nothing_to_trls_metrics(ranks):
+    for ours, stock in (rank["idle logs"] for rank in ranks):
+        names = [name for name in stock if name.startswith(("entropy", "vespo/"))]
+        names += [name for name in stock if name.startswith("sampling/") and not trl.__version__.startswith("1.16")]
+        assert len(names) >= 2
+        assert {name: ours[name] for name in names} == pytest.approx({name: stock[name] for name in names}, rel=1e-3)
+        assert ours["skipped/frac_responses"] == 0.5
 
 
 def test_resume(ranks):
