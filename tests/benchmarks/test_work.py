@@ -12,6 +12,7 @@ from benchmarks import flops, syncs, work
 from benchmarks.flops import Setup
 from tests.heads.test_packing import linear_rows
 from tests.support import EOS, make_trainer
+from tests.trainers.test_skipping import quick_collections  # noqa: F401
 from trl_zvp import MonitoredGRPOTrainer, ZVPConfig
 
 SETUP = Setup(syncs.TINY._replace(layers=2), lora_rank=0, group=4, size=2, per_update=16, per_rollout=16, limit=60)

@@ -1,5 +1,6 @@
 """Run by test_processes.py on each of two gloo processes. Writes what it measured as JSON."""
 
+import gc
 import json
 import sys
 from pathlib import Path
@@ -152,4 +153,5 @@ def main(folder):
 
 
 if __name__ == "__main__":
+    gc.freeze()  # each call of `train` collects garbage, which is slow among so many imported objects
     main(Path(sys.argv[1]))

@@ -1,5 +1,6 @@
 """Responses that give no gradient don't run, and the update stays what it was."""
 
+import gc
 import logging
 
 import pytest
@@ -31,6 +32,14 @@ ONE_MIXED = [RIGHT, MIXED, WRONG, WRONG]
 IN_FOUR = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 4, "activation_checkpointing": False}
 TWICE = IN_FOUR | {"num_iterations": 2, "max_steps": 2, "learning_rate": 0.02}
 ADAM = {"optim": "adamw_torch", "weight_decay": 0.1, "adam_epsilon": 1e-3}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """Each call of `train` collects garbage, which would take most of its time among so many imported objects."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 def as_if_vllm(trainer, script):
@@ -116,6 +125,56 @@ def test_vllms_correction(tmp_path, mode):
     _, tokens = beside_stock(tmp_path, script, TWICE | {"vllm_importance_sampling_mode": mode}, prepare=as_if_vllm)
     old = range(4) if trl.__version__ < "1.20" else [1]
     assert sum(tokens) == packed_tokens(script, old) + 2 * packed_tokens(script, [1])
+
+
+@pytest.mark.skipif(trl.__version__ < "1.20", reason="older ones may have no sampling mask")
+def test_vllms_candidates_stay_with_their_tokens(tmp_path):
+    def with_candidates(trainer, _):
+        def generate(prompts, generate=trainer._generate):
+            values = list(generate(prompts))
+            values[5] = [[[token, *range(token + 1, 97)][: 2 + token % 3] for token in ids] for ids in values[1]]
+            return tuple(values)
+
+        trainer._generate = generate
+        return trainer
+
+    ours, _ = beside_stock(tmp_path, Script(ONE_MIXED), TWICE, {"entropy_backend": "trl"}, prepare=with_candidates)
+    assert "sampling_mask" in ours._buffered_inputs[-1]
+
+
+def test_old_log_probabilities_after_rounds_of_sampling(tmp_path):
+    script, changes = (
+        Script(ONE_MIXED),
+        TWICE | {"advantage_rule": "grpo", "tied_groups": "fill", "fill_after_rounds": 1},
+    )
+    trainer = make_trainer(tmp_path, script, **changes)
+    expected, tokens = reference_change(tiny_model(), script.groups.values(), changes), linear_rows(trainer)
+    assert relative_error(weight_change(trainer), expected) < 1e-3
+    assert tokens == [packed_tokens(script, [1])] * 3
+
+
+def test_a_rollout_function_can_still_score_tokens(tmp_path):
+    script, ids, scores = Script(ONE_MIXED), torch.tensor([[5, 6, 7]]), []
+
+    def rollout(prompts, trainer):
+        scores.append(trainer._get_per_token_logps_and_entropies(trainer.model, ids, ids > 0, 2)[0])
+        return script.rollout(prompts, trainer)
+
+    make_trainer(tmp_path, script, extra={"rollout_func": rollout}, **TWICE).train()
+    assert scores[0].shape == (1, 2)
+
+
+def test_a_batch_with_inputs_that_we_cannot_cut_keeps_its_rows(tmp_path, monkeypatch):
+    """As one with images does. The tiny model ignores this key."""
+    inner = GRPOTrainer._generate_and_score_completions
+
+    def with_token_types(trainer, inputs):
+        batch = inner(trainer, inputs)
+        return batch | {"token_type_ids": torch.cat([batch["prompt_ids"], batch["completion_ids"]], dim=1) * 0}
+
+    monkeypatch.setattr(GRPOTrainer, "_generate_and_score_completions", with_token_types)
+    ours, _ = beside_stock(tmp_path, Script(ONE_MIXED), TWICE)
+    assert step_logs(ours)[0]["skipped/frac_responses"] == 0
 
 
 def test_a_tie_that_float_noise_gives_an_advantage_is_trained_as_trl_does(tmp_path):

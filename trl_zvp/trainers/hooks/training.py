@@ -2,6 +2,7 @@
 
 import logging
 from collections import defaultdict
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -62,8 +63,7 @@ class TrainingHooks(SamplingHooks):
 
         # TRL takes the old log-probabilities before the advantages, which say whose are needed. So that call waits.
         old = skipping.OldLogProbs(self._get_per_token_logps_and_entropies, skipping.needs_old_at_once(self))
-        with answering(self, _get_per_token_logps_and_entropies=old.put_off):
-            batch = self._score(inputs)
+        batch = self._score(inputs, _get_per_token_logps_and_entropies=old.put_off)
         batch = self._marked(batch, skips=not any(gather_object([skipping.has_other_inputs(batch)])))
         if old.is_due:
             with torch.no_grad(), disable_gradient_checkpointing(self.model, self.args.gradient_checkpointing_kwargs):
@@ -85,12 +85,13 @@ class TrainingHooks(SamplingHooks):
         self.record(skipping.metrics(gather_object(runs), batch["rollouts"][0]))
         return batch | {"runs": runs}
 
-    def _score(self, inputs: Examples) -> dict[str, Any]:
+    def _score(self, inputs: Examples, **once_graded: Any) -> dict[str, Any]:
+        """`once_graded` replaces attributes only then, since a rollout function or a reward may use them too."""
         rows = range(self.accelerator.process_index * len(inputs), (self.accelerator.process_index + 1) * len(inputs))
         if self.model.training and self.ledger.rounds:
-            batch, sampled, trained = self._score_in_rounds(self.ledger.rounds, rows)
+            batch, sampled, trained = self._score_in_rounds(self.ledger.rounds, rows, once_graded)
         else:
-            batch, trained = self._score_at_once(inputs)
+            batch, trained = self._score_at_once(inputs, once_graded)
             sampled = trained
         self.record(sampled.metrics())
         self.ledger.observe(sampled, self.model.training)
@@ -99,19 +100,25 @@ class TrainingHooks(SamplingHooks):
         # Lists, which TRL shuffles and splits along with its tensors.
         return batch | {"row": list(rows), "rollouts": [trained] * len(rows)}
 
-    def _score_at_once(self, inputs: Examples) -> tuple[dict[str, Any], Rollouts]:
+    def _score_at_once(self, inputs: Examples, once_graded: dict[str, Any]) -> tuple[dict[str, Any], Rollouts]:
         generate, grade, judged = self._generate, self._calculate_rewards, []
 
         def sample(prompts: list[Any]) -> Any:
             generated = generate(prompts)
             judged.append(self._judged(inputs, prompts, generated, grade, whole=False))
+            stack.enter_context(answering(self, **once_graded))
             return generated
 
-        with answering(self, _generate=sample, _calculate_rewards=lambda *_: self._flat_rewards(judged[0])):
+        with ExitStack() as stack:
+            stack.enter_context(
+                answering(self, _generate=sample, _calculate_rewards=lambda *_: self._flat_rewards(judged[0]))
+            )
             batch = super()._generate_and_score_completions(inputs)
         return batch, self.ledger.count(judged[0]) if self.model.training else judged[0]
 
-    def _score_in_rounds(self, rounds: Rounds, rows: range) -> tuple[dict[str, Any], Rollouts, Rollouts]:
+    def _score_in_rounds(
+        self, rounds: Rounds, rows: range, once_graded: dict[str, Any]
+    ) -> tuple[dict[str, Any], Rollouts, Rollouts]:
         """Fill the batch, then let TRL score the kept episodes as if it had just generated and graded them."""
         try:
             sampled, groups, metrics = rounds.fill(
@@ -133,6 +140,7 @@ class TrainingHooks(SamplingHooks):
             _calculate_rewards=lambda *_: self._flat_rewards(trained),
             environment_factories=None,  # their episodes are over, and must not be reset again
             environments=None,
+            **once_graded,
         ):
             batch = super()._generate_and_score_completions([{"prompt": episode.prompt} for episode in local])
 
