@@ -121,7 +121,8 @@ def ours(setup: Setup, rows: list[Row]) -> Count:
     """Through the package's own cutting."""
     old = []
     for share in _shares(setup, rows) if setup.needs_old else ():
-        passes = old_passes([row.prompt + row.response for row in share], [row.runs for row in share], setup.size)
+        lengths = [row.prompt + row.response for row in share]
+        passes = old_passes(lengths, [row.runs for row in share], setup.size, setup.processes)
         old.append([flops(setup, packed([share[index] for index in part]), False) for part in passes])
     turns: Cut = []
     for update in _updates(setup, rows):

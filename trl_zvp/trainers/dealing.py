@@ -37,22 +37,25 @@ class Share(NamedTuple):
         return {"gather": gather_real, "reduce": reduce_real}
 
 
-def deal(batches: list[Batch], args: Any, packed: bool, row_wise: bool) -> list[Batch]:
-    """The micro-batches of a rollout batch. Every process must call this. Each optimiser step keeps its rows."""
+def deal(batches: list[Batch], args: Any, packed: bool, by_tokens: bool) -> list[Batch]:
+    """The micro-batches of a rollout batch. Every process must call this. Each optimiser step keeps its rows.
+
+    Packed rows are cut `by_tokens`, or else keep their number and come in the order of their groups.
+    """
     if mixes_rows(args) or any(gather_object([has_other_inputs(batches[0])])):
         return batches
     # So many micro-batches in a row fall into one optimiser step, on every pass over the rollout batch.
     spans = chunks(batches, math.gcd(args.gradient_accumulation_steps, len(batches)))
-    return [batch for span in spans for batch in _deal(span, args, packed, row_wise)]
+    return [batch for span in spans for batch in _deal(span, args, packed, by_tokens)]
 
 
-def _deal(batches: list[Batch], args: Any, packed: bool, row_wise: bool) -> list[Batch]:
+def _deal(batches: list[Batch], args: Any, packed: bool, by_tokens: bool) -> list[Batch]:
     own, size, rank = _describe(batches), len(batches[0]["row"]), args.process_index
     as_cut: Cut = [list(turn) for turn in zip(*gather_object([own]), strict=True)]
     rows = [row for turn in as_cut for part in turn for row in part]
     # In "bnpo" a row's weight depends on the others in its micro-batch.
     movable = packed and args.loss_type != "bnpo"
-    if movable and row_wise:
+    if movable and by_tokens:
         cut = cut_by_tokens(rows, size, len(as_cut[0]))
     elif movable and len(as_cut[0]) == 1 and len(batches) > 1:  # on several processes this order would be slower
         cut = [[part] for part in chunks(sorted(rows), size)]
@@ -62,7 +65,7 @@ def _deal(batches: list[Batch], args: Any, packed: bool, row_wise: bool) -> list
         cut = [[[row for row in part if row.runs] for part in turn] for turn in as_cut]
 
     held = {row.place: values for pair in zip(batches, own, strict=True) for row, values in _split(*pair, packed)}
-    if movable and row_wise and len(as_cut[0]) > 1:
+    if movable and by_tokens and len(as_cut[0]) > 1:
         wanted = {row.place for turn in cut for row in turn[rank]}
         for part in own:  # a micro-batch at a time, so that no process ever holds all rows
             leaving = [(r.place, _copied(held[r.place])) for r in part if r.runs and r.place not in wanted]

@@ -57,12 +57,12 @@ def obstacle(trainer: Any, row_wise: bool) -> str | None:
         ),
         # Packed tokens already draw other dropout masks than GRPOTrainer's.
         "dropout or NEFTune would draw other random numbers": not trainer.path.packed
-        and (args.neftune_noise_alpha is not None or _drops_out(trainer.model)),
+        and (args.neftune_noise_alpha is not None or drops_out(trainer.model)),
     }
     return next(filter(reasons.get, reasons), None) or mixes_rows(args)
 
 
-def _drops_out(model: Any) -> bool:
+def drops_out(model: Any) -> bool:
     """A model may keep a rate in a layer of torch's, in an attribute, or only in its config."""
     modules = list(model.modules())
     return any(isinstance(module, nn.Dropout) and module.p > 0 for module in modules) or any(
@@ -87,10 +87,10 @@ def metrics(runs: list[bool], rollouts: Rollouts) -> dict[str, float]:
     }
 
 
-def old_passes(lengths: list[int], runs: list[bool], size: int) -> list[list[int]]:
+def old_passes(lengths: list[int], runs: list[bool], size: int, processes: int) -> list[list[int]]:
     """The rows of each pass. Neighbours share a prompt. The longest go first, as sharded processes meet at each."""
     parts = chunks([row for row, wanted in enumerate(runs) if wanted], size)
-    return sorted(parts, key=lambda part: -sum(lengths[row] for row in part))
+    return parts if processes == 1 else sorted(parts, key=lambda part: -sum(lengths[row] for row in part))
 
 
 class OldLogProbs:
@@ -112,11 +112,11 @@ class OldLogProbs:
         self._call = model, ids, mask, width, options
         return None, None, None
 
-    def take(self, runs: list[bool]) -> Tensor:
+    def take(self, runs: list[bool], processes: int) -> Tensor:
         """`(rows, tokens)`, and 0 in the rows that don't run."""
         model, ids, mask, width, options = self._call
         log_probs = torch.zeros(len(ids), width, device=ids.device)
-        passes = old_passes(mask.sum(dim=1).tolist(), runs, options["batch_size"])
+        passes = old_passes(mask.sum(dim=1).tolist(), runs, options["batch_size"], processes)
         # Sharded weights are gathered in every pass, so a process with fewer goes on with a row that has no response.
         for part in passes + [[]] * (max(gather_object([len(passes)])) - len(passes)):
             rows = part or [0]

@@ -67,7 +67,7 @@ class TrainingHooks(SamplingHooks):
         batch = self._marked(batch, skips=not any(gather_object([skipping.has_other_inputs(batch)])))
         if old.is_due:
             with torch.no_grad(), disable_gradient_checkpointing(self.model, self.args.gradient_checkpointing_kwargs):
-                batch["old_per_token_logps"] = old.take(batch["runs"])
+                batch["old_per_token_logps"] = old.take(batch["runs"], self.accelerator.num_processes)
         return batch
 
     @property
@@ -168,7 +168,10 @@ class TrainingHooks(SamplingHooks):
             inputs = super()._prepare_inputs(generation_batch)
         if self._buffered_inputs is before:
             return inputs
-        self._buffered_inputs = deal(self._buffered_inputs, self.args, self.path.packed, self._is_row_wise)
+        # Dropout's masks follow the order of the tokens. Where a new cut gains next to nothing, a seed keeps its run.
+        gains = self.accelerator.num_processes > 1 or not all(all(batch["runs"]) for batch in self._buffered_inputs)
+        by_tokens = self._is_row_wise and (gains or not skipping.drops_out(self.model))
+        self._buffered_inputs = deal(self._buffered_inputs, self.args, self.path.packed, by_tokens)
         return self._buffered_inputs[self._step % self.args.steps_per_generation]
 
     def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> torch.Tensor:
