@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import tempfile
@@ -19,6 +20,10 @@ import torch
 from tests.support import TOKENIZER, tiny_model
 from trl_zvp import InputError
 from trl_zvp.commands.compare import pool
+
+
+def pytest_collection_finish():
+    gc.freeze()  # each call of `train` collects garbage, and would walk all of the libraries' objects
 
 
 def pytest_runtest_setup(item):

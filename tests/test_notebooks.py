@@ -42,7 +42,9 @@ def tiny(model_dir, problem_file):
 
 def test_swap_train_push(tmp_path, tiny, hub, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", TOKEN)
-    outputs, redrawn = run("1_swap_train_push", tmp_path, **tiny, STEPS=2, PROBE_PROBLEMS=2, HELD_OUT=2, HUB_MODEL_ID="me/tiny")
+    outputs, redrawn = run(
+        "1_swap_train_push", tmp_path, **tiny, STEPS=2, PROBE_PROBLEMS=2, HELD_OUT=2, HUB_MODEL_ID="me/tiny"
+    )
     assert any("all-wrong groups" in output.get("text", "") for output in outputs)
     assert len(shown(outputs, "image/png")) == 1 and redrawn
     assert "adapter_model.safetensors" in hub.repos["me/tiny"]

@@ -266,4 +266,5 @@ def test_each_look_widens_the_interval_and_the_report_agrees(recipe, started):
     assert result["methods"]["zvp"]["difference"] == expected
     page = write_report(["out"]).read_text()
     assert f"({100 * expected['low']:+.1f} to {100 * expected['high']:+.1f})" in page
-    assert all(f"<td>{score:.1%}<div><small>accuracy; 4 samples" in page for score in zvp.values())
+    assert all(f"<td>{score:.1%} <small>accuracy" in page for score in zvp.values())
+    assert "Held-out scores: 4 samples a problem, temperature 1.0" in page

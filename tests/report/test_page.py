@@ -35,7 +35,9 @@ def evaluated(model_dir, problem_file, monkeypatch):
         """The first `solved` of the eight problems get right answers."""
         answers = [[*TOKENIZER.encode(f"\\boxed{{{min(row + 1, solved)}}}"), EOS] for row in range(8) for _ in "ab"]
         monkeypatch.setattr(InBatches, "__call__", lambda *_: answers)
-        evaluate_model(model, problem_file, output_dir=folder, num_samples=2, **{"reward_funcs": "math_reward"} | options)
+        evaluate_model(
+            model, problem_file, output_dir=folder, num_samples=2, **{"reward_funcs": "math_reward"} | options
+        )
         return folder
 
     return evaluate
@@ -139,7 +141,7 @@ def test_what_a_decision_needs(tmp_path, evaluated):
         text = page_of(tmp_path, *(tmp_path / name for name in runs)).text
     for said in (
         "more than the method: learning_rate 1.0, not 0.1.",
-        "0.0%accuracy; 4 samples a problem",
+        "0.0% accuracy",
         "no_reward at update 0",
         "[1] 基準",
     ):

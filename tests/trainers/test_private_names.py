@@ -93,8 +93,11 @@ def test_the_fused_forward_and_the_choice_of_attention(stock):
 
 
 def names_in(path):
-    """Attributes, keywords, definitions and texts. However a private name is reached, it is one of these."""
-    for node in ast.walk(ast.parse(path.read_text())):
+    """Attributes, keywords, methods and texts. However a private name is reached, it is one of these."""
+    tree = ast.parse(path.read_text())
+    for node in (
+        node for node in ast.walk(tree) if node not in tree.body
+    ):  # a module's own functions may have any name
         yield from (x for field in ("attr", "arg", "name", "value") if isinstance(x := getattr(node, field, None), str))
 
 

@@ -18,7 +18,7 @@ from trl_zvp.choices import METHODS, Method
 from trl_zvp.commands.compare import job
 from trl_zvp.commands.compare.methods import parse_methods
 from trl_zvp.commands.compare.pool import Pool
-from trl_zvp.commands.compare.search import Search, for_a_longer_run, search
+from trl_zvp.commands.compare.search import Search, search
 from trl_zvp.commands.compare.source import CHOOSING, REPORTING, Source
 from trl_zvp.config import LENGTH
 from trl_zvp.errors import InputError, NoVerdictError, require_number
@@ -138,7 +138,7 @@ def _search_and_train(
     state.setdefault("final_seconds", max(left() - 2 * overhead, state["trial_seconds"]))
     can_afford_ten = 10 * SCORE.read(start)["scoring_seconds"] < state["final_seconds"] / 5
     settings = methods[label] | state["settings"] | {"keep_best": can_afford_ten}
-    budget = job.Budget("hours", state["final_seconds"] / 3600, updates)
+    budget = job.Budget("hours", float(f"{state['final_seconds'] / 3600:.4g}"), updates)
     if not SCORE.exists(best) or "failed" in SCORE.read(best):
         list(pool.run({best: (label, 0, functools.partial(job.run, source, label, settings, 0, budget, best))}))
     if "failed" in (score := SCORE.read(best)):
@@ -159,10 +159,9 @@ def _choose(searches: dict[str, Search], times_as_long: float) -> Record:
     if not sound:
         raise NoVerdictError(f"Every trial failed. The first: {next(iter(trials.values()))['failed']}")
     winner = searches[max(sound, key=sound.__getitem__)]
-    choice = winner.choice(winner.best)
     return {
         "winner": winner.label,
-        "settings": choice | {"learning_rate": for_a_longer_run(choice["learning_rate"], times_as_long)},
+        "settings": winner.for_a_run(times_as_long),
         "metric": metric,
         "start": winner.start[metric],
         "trials": [trial for each in searches.values() for trial in each.record(metric)],

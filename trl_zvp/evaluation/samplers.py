@@ -47,7 +47,7 @@ class VLLMEngine:
         length = min(longest, limits.context or longest)
         self._llm = LLM(weights.name, max_model_len=length, gpu_memory_utilization=memory, **loading)
 
-    def __call__(self, prompts: Tokens, _generate: Any) -> Tokens:
+    def __call__(self, prompts: Tokens, generate: Any) -> Tokens:
         from vllm import SamplingParams
 
         own = ({"max_tokens": self._limits.room_after(ids), "seed": random.getrandbits(31)} for ids in prompts)

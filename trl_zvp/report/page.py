@@ -51,11 +51,14 @@ def write_report(runs: Sequence[str | os.PathLike[str]], output_dir: str | os.Pa
             (folder / f"{name}.png").write_bytes(image)
             images[name] = base64.b64encode(image).decode()
     flagged = {group.label: other_settings(group.runs[0], groups[0].runs[0]) for group in groups}
+    held_out = {run.name: held_out_scores(run, comparison) for run in loaded if run.logs}
     html = _templates.get_template("page.html.jinja").render(
         runs=[run for run in loaded if run.logs],
         groups=groups,
         has_seeds=any(len(group.runs) > 1 for group in groups),
-        held_out={run.name: held_out_scores(run, comparison) for run in loaded},
+        held_out=held_out,
+        sampled={how: [name for name in held_out if held_out[name][1] == how] for _, how in held_out.values() if how},
+        skipping=any(log.get("skipped/frac_responses") for run in loaded for log in run.logs),
         has_held_out=any(run.held_out() or run.score for run in loaded),
         tuning=tuning,
         show=show,

@@ -27,7 +27,9 @@ def draw_rates(tuning: dict[str, Any]) -> bytes:
         axes.axvline(
             tuning["settings"]["learning_rate"], color="grey", linestyle="dotted", label="rate of the long run"
         )
-        axes.xaxis.set_major_formatter("{x:g}")
+        rates = sorted({trial["learning_rate"] for trial in tuning["trials"]})
+        axes.set_xticks(rates, [f"{rate:g}" for rate in rates])
+        axes.set_xticks([], minor=True)
         if tuning["metric"] == "accuracy":
             axes.yaxis.set_major_formatter(PercentFormatter(1))
         axes.grid(alpha=0.25)

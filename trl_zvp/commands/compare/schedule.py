@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 from trl_zvp.commands.compare import job
 from trl_zvp.commands.compare.methods import folder_name, parse_methods
 from trl_zvp.commands.compare.pool import Pool
-from trl_zvp.commands.compare.search import for_a_longer_run, search
+from trl_zvp.commands.compare.search import search
 from trl_zvp.commands.compare.source import CHOOSING, REPORTING, Source
 from trl_zvp.errors import InputError, NoVerdictError, require_choice, require_count, require_number
 from trl_zvp.report.page import write_report
@@ -124,11 +124,7 @@ def _tuned(source: Source, methods: dict[str, Record], plan: Record, folder: Pat
             functools.partial(job.start, source, {}, job.Budget(kind, size), folder / "start", None), folder / "start"
         )
     searches = search(source, methods, plan["own"], job.Budget(kind, size / _TRIALS_IN_A_RUN, updates), folder, pool)
-    choices = {label: each.choice(each.best) for label, each in searches.items()}
-    return {
-        label: choice | {"learning_rate": for_a_longer_run(choice["learning_rate"], _TRIALS_IN_A_RUN)}
-        for label, choice in choices.items()
-    }
+    return {label: each.for_a_run(_TRIALS_IN_A_RUN) for label, each in searches.items()}
 
 
 def _listed(seeds: int | Sequence[int]) -> list[int]:

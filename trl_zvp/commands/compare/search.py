@@ -46,11 +46,6 @@ def best_rung(trials: dict[int, float]) -> int:
     return max(sorted(trials), key=trials.__getitem__)
 
 
-def for_a_longer_run(rate: float, times_as_long: float) -> float:
-    """A short run has to hurry, and ends before a high rate does its harm."""
-    return float(f"{rate * max(times_as_long, 1) ** (-1 / 3):.2g}")
-
-
 @dataclass
 class Search:
     """The trials of one method, by the rungs of its rate and of its alpha."""
@@ -101,6 +96,15 @@ class Search:
             name: float(f"{self.settings[name] * 10 ** (rung / 2):.2g}")
             for name, rung in zip(names, rungs, strict=False)
         }
+
+    def for_a_run(self, times_as_long: float) -> Record:
+        """The best settings, at a lower rate: a trial has to hurry, and ends before a high rate does its harm.
+
+        If no higher rate was tried, the best one is likely still too low, and stays as it is.
+        """
+        choice, has_peaked = self.choice(self.best), self.best[0] < max(self._rates())
+        rate = choice["learning_rate"] * max(times_as_long * has_peaked, 1) ** (-1 / 3)
+        return choice | {"learning_rate": float(f"{rate:.2g}")}
 
     def record(self, metric: str) -> list[Record]:
         """What `tuning.json` and the report say of each trial."""
