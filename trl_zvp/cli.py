@@ -10,10 +10,10 @@ from pkgutil import resolve_name
 from typing import Any
 
 import trl_zvp
-from trl_zvp.errors import InputError, SamplingLimitError, ZVPWarning
+from trl_zvp.errors import CheckError, InputError, SamplingLimitError, ZVPWarning
 from trl_zvp.grading.calls import arose_in_reward
 
-_RECIPE_COMMANDS = ("probe", "train")
+_RECIPE_COMMANDS = ("probe", "check", "train")
 
 
 class _Command(argparse.ArgumentParser):
@@ -57,6 +57,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--model_name_or_path")
 
     command("probe", "commands.probe:probe", "sample without training, and say whether RL-ZVP can help")
+    command("check", "commands.check:check", "measure a recipe's memory and time, and test its gradient against TRL's")
     command("train", "commands.train:train", "train with RL-ZVP or a rival method")
 
     summary = "train several methods on several seeds, and say which is better; other flags are those of train"
@@ -151,19 +152,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = vars(parsed)
     command, calls, shows, _ = (options.pop(name) for name in ("command", "calls", "shows", "defaults_from"))
     has_recipe = "config" in options or any(flag.partition("=")[0] == "--dataset_name" for flag in flags)
-    if command == "compare" or (command == "eval" and has_recipe):
+    if command in ("check", "compare") or (command == "eval" and has_recipe):
         options["flags"] = flags
     elif flags and command not in _RECIPE_COMMANDS:
         parser.error(f"unrecognized arguments: {' '.join(flags)}")
     try:
         with warnings.catch_warnings():
             _print_messages_plainly()
-            if command in _RECIPE_COMMANDS:
+            if command in _RECIPE_COMMANDS and "flags" not in options:
                 options["recipe"] = resolve_name("trl_zvp.recipe:parse_recipe")(flags, f"trl-zvp {command}")
             result = resolve_name(calls)(**options)
         if shows:
             print(shows.format(result))
-    except (InputError, SamplingLimitError, OSError) as error:
+    except (InputError, CheckError, SamplingLimitError, OSError) as error:
         if arose_in_reward(error):
             raise
         print(f"trl-zvp: error: {error}", file=sys.stderr)

@@ -13,6 +13,10 @@ class SamplingLimitError(RuntimeError):
     """Dynamic sampling ran out of rounds before it had a batch of mixed groups."""
 
 
+class CheckError(RuntimeError):
+    """`trl-zvp check` found that a recipe doesn't fit, fails, or has a wrong gradient."""
+
+
 class ZVPWarning(UserWarning):
     """A setting or a sign in training that deserves a look."""
 
