@@ -1,0 +1,46 @@
+"""The arithmetic of a recipe's batches: the part to measure, the way back to a whole step, and the hours."""
+
+import math
+from typing import NamedTuple
+
+# Beyond so many responses the time of sampling grows with their number, so it can be scaled.
+TIMED_RESPONSES = {"cpu": 16, "cuda": 256}
+
+
+class Plan(NamedTuple):
+    """A recipe's batches and length. `budgeted` says that `max_rollouts` is what ends it."""
+
+    micro_batch: int
+    accumulation: int
+    responses: int  # in a rollout batch
+    group: int
+    iterations: int
+    updates: int
+    has_rounds: bool = False
+    budgeted: bool = False
+
+    @property
+    def can_double(self) -> bool:
+        """Whether micro-batches can be joined in pairs, with the same updates and rollout batches."""
+        return self.accumulation % 2 == 0 and self.responses % (2 * self.micro_batch) == 0
+
+    def part(self, wanted: int) -> int:
+        """The first number of responses from `wanted` on that makes whole groups and micro-batches, or else all."""
+        unit = math.lcm(self.group, self.micro_batch * (2 if self.can_double else 1))
+        return min(math.ceil(wanted / unit) * unit, self.responses)
+
+    def step(self, seconds: dict[str, float], part: int) -> list[float]:
+        """A mean step's seconds of sampling, grading and update, from those of one pass over `part` responses."""
+        passes = self.micro_batch * self.accumulation / part
+        fresh = passes / self.iterations
+        update = fresh * seconds["scoring"] + passes * seconds["passes"] + seconds["optimizer"]
+        return [fresh * seconds["sampling"], fresh * seconds["grading"], update]
+
+    def duration(self, step: float) -> str:
+        hours = self.updates * step / 3600
+        amount = f"{hours:,.{2 if hours < 10 else 0}f} hours for {self.updates:,} steps, without evaluation and saving."
+        if self.has_rounds and self.budgeted:
+            return f"about {amount} Extra rounds of sampling count against max_rollouts, so the steps may be fewer."
+        if self.has_rounds:
+            return f"at least {amount} This method may sample several rounds for a batch, and one was timed."
+        return f"about {amount}"

@@ -1,0 +1,203 @@
+"""The measurements. Each builds one trainer, in a process of its own, and gives plain data."""
+
+import random
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from transformers import Cache, TrainerCallback, set_seed
+from trl import GRPOTrainer
+
+from trl_zvp.choices import METHODS
+from trl_zvp.commands.assembly import Assembly
+from trl_zvp.commands.check.plan import TIMED_RESPONSES, Plan
+from trl_zvp.errors import InputError
+from trl_zvp.grading.reward import math_reward
+from trl_zvp.recipe import parse_recipe
+from trl_zvp.trainers.hooks.rehearsal import Batch, Rehearsal
+
+# Nothing is saved, sent or learned.
+_QUIET: dict[str, Any] = {"report_to": "none", "save_strategy": "no", "eval_strategy": "no", "logging_strategy": "no"}
+_QUIET |= {"learning_rate": 0.0, "lr_scheduler_type": "constant", "log_completions_hub_repo": None}
+_QUIET |= dict.fromkeys(["push_to_hub", "log_completions", "eval_on_start", "load_best_model_at_end"], False)
+
+
+class Trial:
+    """A recipe, whose settings may be changed until `build`. The file `phase` in `scratch` says what it is doing."""
+
+    def __init__(self, flags: Sequence[str], scratch: Path, **changes: Any) -> None:
+        self.announce = (scratch / "phase").write_text
+        self.announce("loading")
+        recipe = parse_recipe(flags, overrides=_QUIET | {"output_dir": str(scratch / "run")} | changes)
+        self.args, self.assembly = recipe.args, Assembly(recipe)
+        if self.args.device.type not in TIMED_RESPONSES:
+            raise InputError(f"check measures on a CPU or a CUDA GPU, and not on {self.args.device.type}.")
+        self.method = METHODS[recipe.task.method].with_settings(self.args)
+        self.args.prompt_selection, self.args.tied_groups = "in_turn", "train"  # rounds would have no bound
+
+    def shrink(self, responses: int, steps: int) -> None:
+        """Make a rollout batch of so many responses one step. With 2 iterations, TRL scores it with the old policy."""
+        args = self.args
+        is_reused = args.gradient_accumulation_steps % (args.steps_per_generation * args.num_iterations) != 0
+        args.steps_per_generation = args.gradient_accumulation_steps = responses // args.per_device_train_batch_size
+        args.generation_batch_size, args.num_iterations, args.max_rollouts = responses, 1 + is_reused, None
+        args.max_steps = (steps - 1) * args.num_iterations + 1
+
+    def build(self, stock: bool = False) -> tuple[Any, Rehearsal]:
+        set_seed(self.args.seed)  # both trainers must draw the same adapter
+        trainer = GRPOTrainer(**self.assembly.arguments()) if stock else self.assembly.trainer()
+        return trainer, Rehearsal(trainer, self.announce)
+
+
+def _on(trainer: Any, event: str, call: Any) -> None:
+    callback = TrainerCallback()
+    setattr(callback, event, lambda *_, **__: call())
+    trainer.add_callback(callback)
+
+
+def _made_up(trainer: Any, prompts: list[list[int]], shortest: int, longest: int) -> Batch:
+    """Responses of the prompts' own tokens that end properly, and are right and wrong in turn: all give a gradient."""
+    rng, tokens = random.Random(0), [token for prompt in prompts for token in prompt]
+    responses = [
+        [*rng.choices(tokens, k=rng.randint(shortest, longest) - 1), trainer.eos_token_ids[0]] for _ in prompts
+    ]
+    return Batch(prompts, responses, [[float(row % 2)] for row in range(len(prompts))])
+
+
+def _trained(trainer: Any) -> list[torch.nn.Parameter]:
+    return [weight for weight in trainer.model.parameters() if weight.requires_grad]
+
+
+def memory(flags: Sequence[str], scratch: Path) -> dict[str, Any]:
+    """One step on a whole rollout batch of the longest prompts and responses."""
+    trial = Trial(flags, scratch)
+    (trainer, rehearsal), args = trial.build(), trial.args
+    size, updates, length = args.generation_batch_size, trainer.planned_updates, args.max_completion_length
+    budgeted = args.max_rollouts is not None and args.rollouts_in(updates + 1) > args.max_rollouts
+    shape = args.per_device_train_batch_size, args.gradient_accumulation_steps, size, args.num_generations
+    plan = Plan(*shape, args.num_iterations, updates, trial.method.has_rounds, budgeted)
+    trainer.train_dataset = _longest(trainer.train_dataset, trainer.text_tokenizer, size // plan.group)
+    trainer.shuffle_dataset, args.max_steps = False, 1
+
+    def make_optimizer_state() -> None:
+        trial.announce("update")
+        for weight in _trained(trainer):
+            weight.grad = torch.zeros_like(weight)
+        getattr(trainer.optimizer, "optimizer", trainer.optimizer).step()  # not through fp16's scaler
+        trainer.model.zero_grad()
+
+    def longest_responses(prompts: list[list[int]]) -> Batch:
+        batch = _made_up(trainer, prompts, length, length)
+        if not (args.use_vllm or args.use_transformers_continuous_batching):  # these take their cache at the start
+            _decode_last_token(trainer, max(prompts, key=len) + batch.responses[0][:-1], size)
+        return batch
+
+    # The second micro-batch meets the gradients of the first. Later ones need no more than it does.
+    step, wanted = trainer.training_step, iter([True, True])
+    trainer.training_step = lambda *given: step(*given) if next(wanted, False) else torch.zeros((), device=args.device)
+    rehearsal.script = longest_responses
+    rehearsal.grades = any(isinstance(reward, torch.nn.Module) for reward in trainer.reward_funcs)
+    _on(trainer, "on_train_begin", make_optimizer_state)
+    trainer.train()
+    peak, capacity = _peak_and_capacity(args.device)
+    facts = {"plan": plan, "device": args.device.type, "prompt": max(map(len, rehearsal.batch.prompts))}
+    return facts | {"peak": peak, "capacity": capacity, "checkpointing": args.activation_checkpointing}
+
+
+def _longest(data: Any, tokenizer: Any, count: int) -> Any:
+    texts = [p if isinstance(p, str) else "\n".join(str(m.get("content")) for m in p) for p in data["prompt"][:]]
+    rows = sorted(range(len(texts)), key=lambda row: -len(texts[row].encode()))[: count + 5000]  # worth tokenising
+    return data.select(sorted(rows, key=lambda row: -len(tokenizer.encode(texts[row])))[:count])
+
+
+@torch.no_grad()
+def _decode_last_token(trainer: Any, tokens: list[int], rows: int) -> None:
+    """Sampling peaks at its last token. Copies of one row's cache get there without the steps before it."""
+    model = trainer.model.eval()
+    ids = torch.tensor([tokens], device=trainer.args.device)
+    output = model(input_ids=ids[:, :-1], use_cache=True, logits_to_keep=1)
+    cache = next((value for value in output.values() if isinstance(value, Cache)), None)
+    if cache is not None:
+        cache.reorder_cache(ids.new_zeros(rows))
+        ids, options = ids.expand(rows, -1), {"max_new_tokens": 1, "cache_implementation": None, "use_cache": True}
+        options = trainer.generation_kwargs | options | {"past_key_values": cache}
+        model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **options)
+    model.train()
+
+
+def _peak_and_capacity(device: torch.device) -> tuple[int, int]:
+    """In bytes. The capacity leaves out what other programs hold."""
+    if device.type == "cuda":
+        gpu = max(range(torch.cuda.device_count()), key=torch.cuda.max_memory_reserved)
+        return torch.cuda.max_memory_reserved(gpu), torch.cuda.mem_get_info(gpu)[0] + torch.cuda.memory_reserved(gpu)
+    used = psutil.Process().memory_info()
+    if sys.platform == "win32":
+        peak = used.peak_wset
+    else:
+        import resource
+
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return peak, psutil.virtual_memory().available + used.rss
+
+
+def gradient(flags: Sequence[str], scratch: Path, responses: int, ours: Any = None) -> dict[str, Any]:
+    """Our gradient on made-up responses. Given that result, stock TRL's on the same batch, and the error."""
+    exact = {"use_vllm": False, "neftune_noise_alpha": None, "zvp_shape_one_sided": False}
+    trial = Trial(flags, scratch, disable_dropout=True, max_grad_norm=1e30, optim="sgd", optim_args=None, **exact)
+    trial.shrink(responses, steps=16)  # fp16's scaler may overflow in the first few
+    if trial.method.advantage_rule != "zvp":  # in a mixed group, only that one has GRPO's advantages
+        trial.args.advantage_rule = "grpo"
+    (trainer, rehearsal), args = trial.build(stock=ours is not None), trial.args
+    for module in trainer.model.modules():  # `disable_dropout` misses the rates that are plain numbers
+        rates = [name for name, x in vars(module).items() if isinstance(x, float) and re.search("drop|jitter", name)]
+        vars(module).update(dict.fromkeys(rates, 0.0))
+    set_seed(0)
+    for weight in _trained(trainer):
+        if not weight.any():  # while LoRA's B is zero, so is the gradient of its A
+            torch.nn.init.normal_(weight, std=0.01)
+    batches = [Batch(*ours["batch"])] if ours else []
+    found: list[torch.Tensor] = []
+
+    def same_batch(prompts: list[list[int]]) -> Batch:
+        set_seed(0)  # under some losses it matters how TRL shuffles the rows
+        batches.append(_made_up(trainer, prompts, 8, 48))
+        return batches[0]
+
+    def keep_gradient() -> None:
+        # Evenly spaced entries of each weight, since all of a whole model's would be many gigabytes.
+        whole = (torch.zeros_like(w) if w.grad is None else w.grad for w in _trained(trainer))
+        found[:] = [each.flatten()[:: each.numel() // 2**16 | 1].to("cpu", torch.float64) for each in whole]
+        trainer.control.should_training_stop = not args.fp16 or all(each.isfinite().all() for each in found)
+
+    rehearsal.script = same_batch
+    _on(trainer, "on_pre_optimizer_step", keep_gradient)
+    trainer.train()
+    values = torch.cat(found)
+    if ours:
+        return {"error": float((torch.load(scratch / "gradient") - values).norm() / values.norm())}
+    torch.save(values, scratch / "gradient")
+    half = args.bf16 or args.fp16 or args.tf32 or any(w.dtype.itemsize < 4 for w in trainer.model.parameters())
+    return {"batch": batches[0], "half": bool(half), "head": bool(trainer.path.head), "packed": trainer.path.packed}
+
+
+def timing(flags: Sequence[str], scratch: Path, responses: int, stock: bool = False, on: Any = None) -> dict[str, Any]:
+    """A real step, or one `on` a given batch. A tiny step before it pays for compiling kernels and starting graders."""
+    trial = Trial(flags, scratch)
+    trial.shrink(responses, steps=2)
+    trainer, rehearsal = trial.build(stock)
+    if trial.assembly.task.is_math:  # its worker starts only when a response holds an answer
+        math_reward(completions=[r"\boxed{\sqrt{4}}"], solution=["2"])
+
+    def choose_batch() -> None:
+        if trainer.state.global_step < trial.args.max_steps - 1:
+            rehearsal.script, rehearsal.grades = lambda rows: _made_up(trainer, [p[-4:] for p in rows], 2, 4), not on
+        else:
+            rehearsal.script = (lambda _: Batch(*on)) if on else None
+
+    _on(trainer, "on_step_begin", choose_batch)
+    trainer.train()
+    return {"seconds": rehearsal.seconds, "batch": rehearsal.batch}
