@@ -52,9 +52,8 @@ def check(flags: Sequence[str]) -> None:
         part = plan.part(TIMED_RESPONSES[worst["device"]])
         ours = run(trials.timing, responses=part)
         step = plan.step(ours["seconds"], part)
-        print(
-            f"{'Seconds a step':<16}{'sampling':>10}{'grading':>10}{'update':>10}{'total':>10}\n{_row('trl-zvp', step)}"
-        )
+        print(f"{'Seconds a step':<16}{'sampling':>10}{'grading':>10}{'update':>10}{'total':>10}")
+        print(_row("trl-zvp", step), flush=True)
         try:
             print(_row("GRPOTrainer", plan.step(run(trials.timing, responses=part, stock=True)["seconds"], part)))
         except _DoesNotFit:
@@ -107,7 +106,13 @@ def _run(
 
 def _compare_gradients(run: Callable[..., Any], responses: int) -> None:
     ours = run(trials.gradient, responses=responses)
-    error, tolerance = run(trials.gradient, responses=responses, ours=ours)["error"], _TOLERANCES[ours["half"]]
+    try:
+        error, tolerance = run(trials.gradient, responses=responses, ours=ours)["error"], _TOLERANCES[ours["half"]]
+    except _DoesNotFit:
+        raise CheckError(
+            "The gradients can't be compared, as GRPOTrainer ran out of memory. Check again with a lower "
+            "per_device_train_batch_size."
+        ) from None
     found = (
         f"The relative error is {error:.2g}, and {'half precision' if ours['half'] else 'float32'} allows {tolerance}."
     )

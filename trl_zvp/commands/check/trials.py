@@ -164,7 +164,8 @@ def gradient(flags: Sequence[str], scratch: Path, responses: int, ours: Any = No
 
     def same_batch(prompts: list[list[int]]) -> Batch:
         set_seed(0)  # under some losses it matters how TRL shuffles the rows
-        batches.append(_made_up(trainer, prompts, 8, 48))
+        ends = [prompt[-(48 + len(prompt) % 16) :] for prompt in prompts]  # quick to score, and still uneven
+        batches.append(_made_up(trainer, ends, 8, 48))
         return batches[0]
 
     def keep_gradient() -> None:
