@@ -17,6 +17,10 @@ class NoVerdictError(RuntimeError):
     """Runs failed, and too few are left to compare or to choose from."""
 
 
+class CheckError(RuntimeError):
+    """`trl-zvp check` found that a recipe doesn't fit, fails, or has a wrong gradient."""
+
+
 class ZVPWarning(UserWarning):
     """A setting or a sign in training that deserves a look."""
 
