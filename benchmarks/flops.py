@@ -74,7 +74,9 @@ def packed(part: Part) -> Pass:
     labels[:, :start] = IGNORED
     laid = pack(ids, ids != 0, labels)
     assert laid is not None
-    return Pass(len(laid.source), int(laid.predicts.sum()), sum(rows * width**2 for rows, width in laid.rows.shapes))
+    return Pass(
+        len(laid.source), int(laid.predicts.sum()), sum(each.numel() * each.size(1) for each in laid.rows.buckets)
+    )
 
 
 def padded(part: Part, width: int) -> Pass:

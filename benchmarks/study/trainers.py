@@ -15,6 +15,7 @@ _COMMON: dict[str, Any] = {
     "activation_checkpointing": False,
     "dataloader_pin_memory": False,
     "save_strategy": "no",
+    "skip_zero_advantages": False,  # as in the recorded runs
 }
 
 

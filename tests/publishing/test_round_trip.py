@@ -226,6 +226,7 @@ def test_the_loss_from_a_half_precision_export_is_measured(caplog, rate, lost):
     load = lambda name: AutoModelForCausalLM.from_pretrained(name, dtype="float32")  # noqa: E731
     adapted = log_probs(PeftModel.from_pretrained(load("base"), "run"))
     share = (log_probs(load("half")) - adapted).norm() / (log_probs(load("base")) - adapted).norm()
+    assert f"by {said:.0%} of the adapter's own effect" in Path("half/README.md").read_text()
     assert (bool(warned), said > 0.5) == (lost, lost) and said == pytest.approx(float(share), rel=0.3, abs=0.01)
 
 

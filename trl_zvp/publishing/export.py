@@ -57,7 +57,7 @@ def export_model(
         if setup:
             own = {"quantization": None, "base": None, "adapter": None, "dtype": dtype}
             write_setup(folder, setup | own | {"behaviour": behaviour_of(merged, tokenizer)})
-    note = "These scores are the adapter's, from before it was merged into these weights."
+    note = "These weights are an adapter merged into its base model."
     if loss is not None:
         said = f"Rounding to {dtype} moves the log-probabilities by {loss:.0%} of the adapter's own effect on them."
         note += f" {said}"
@@ -65,7 +65,7 @@ def export_model(
             warnings.warn(f"{said} Export in float32 to keep all of the training.", ZVPWarning, stacklevel=2)
         else:
             logger.info(said)
-    _write_card(saved, folder, note)
+    _write_card(saved, folder, dtype, note)
     return folder
 
 
@@ -89,6 +89,7 @@ def _merged(model: Any, name: str, ids: list[int], dtype: str) -> tuple[Any, flo
             module.weight = torch.nn.Parameter(weight.clone(), requires_grad=False) if weight in seen else weight
             seen.add(weight)
     was_tied = model.config.get_text_config().tie_word_embeddings
+    model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
     merged = model.merge_and_unload(safe_merge=True)
     embeddings, head = merged.get_input_embeddings(), merged.get_output_embeddings()
     is_tied = bool(was_tied) and embeddings.weight.equal(head.weight)
@@ -104,13 +105,15 @@ def _merged(model: Any, name: str, ids: list[int], dtype: str) -> tuple[Any, flo
     return merged.to(getattr(torch, dtype)), loss
 
 
-def _write_card(saved: SavedModel, folder: Path, note: str) -> None:
+def _write_card(saved: SavedModel, folder: Path, dtype: str, note: str) -> None:
     """From the adapter's card. An earlier release left PEFT's blank form in a checkpoint, and its own in the run."""
     readmes = [model_file(saved.name, "README.md"), *[Path(saved.name, "../README.md")] * ("checkpoint-" in saved.name)]
     cards = (ModelCard.load(path) for path in readmes if path and path.is_file())
     model_card = next((each for each in cards if not card.is_blank(each)), None) or card.blank()
     model_card.data["library_name"] = "transformers"
-    usage.describe_use(model_card, saved.setup | {"base": None, "quantization": None})
+    usage.describe_use(model_card, saved.setup | {"base": None, "quantization": None, "dtype": dtype})
+    card.set_section(model_card, "### Export", note)
     card.address(model_card, None, folder.resolve().name)
     run = Path(saved.name) if Path(saved.name).is_dir() else None
-    scores.publish(model_card, folder, [s._replace(note=note) for s in scores.of_folder(run)] if run else [])
+    mark = "These scores are the adapter's, from before it was merged into these weights."
+    scores.publish(model_card, folder, [score._replace(note=mark) for score in scores.of_folder(run)] if run else [])

@@ -18,6 +18,7 @@ class Plan(NamedTuple):
     updates: int
     has_rounds: bool = False
     budgeted: bool = False
+    max_hours: float | None = None
 
     @property
     def can_double(self) -> bool:
@@ -38,6 +39,8 @@ class Plan(NamedTuple):
 
     def duration(self, step: float) -> str:
         hours = self.updates * step / 3600
+        if self.max_hours and self.max_hours < hours:
+            return f"max_hours ends it after {self.max_hours:g} hours, and at most {3600 * self.max_hours / step:,.0f} steps."
         amount = f"{hours:,.{2 if hours < 10 else 0}f} hours for {self.updates:,} steps, without evaluation and saving."
         if self.has_rounds and self.budgeted:
             return f"about {amount} Extra rounds of sampling count against max_rollouts, so the steps may be fewer."

@@ -23,7 +23,9 @@ from trl_zvp.trainers.hooks.rehearsal import Batch, Rehearsal
 # Nothing is saved, sent or learned.
 _QUIET: dict[str, Any] = {"report_to": "none", "save_strategy": "no", "eval_strategy": "no", "logging_strategy": "no"}
 _QUIET |= {"learning_rate": 0.0, "lr_scheduler_type": "constant", "log_completions_hub_repo": None}
-_QUIET |= dict.fromkeys(["push_to_hub", "log_completions", "eval_on_start", "load_best_model_at_end"], False)
+_QUIET |= dict.fromkeys(
+    ["push_to_hub", "log_completions", "eval_on_start", "load_best_model_at_end", "keep_best"], False
+)
 
 
 class Trial:
@@ -45,6 +47,7 @@ class Trial:
         is_reused = args.gradient_accumulation_steps % (args.steps_per_generation * args.num_iterations) != 0
         args.steps_per_generation = args.gradient_accumulation_steps = responses // args.per_device_train_batch_size
         args.generation_batch_size, args.num_iterations, args.max_rollouts = responses, 1 + is_reused, None
+        args.max_hours = None
         args.max_steps = (steps - 1) * args.num_iterations + 1
 
     def build(self, stock: bool = False) -> tuple[Any, Rehearsal]:
@@ -79,7 +82,7 @@ def memory(flags: Sequence[str], scratch: Path) -> dict[str, Any]:
     size, updates, length = args.generation_batch_size, trainer.planned_updates, args.max_completion_length
     budgeted = args.max_rollouts is not None and args.rollouts_in(updates + 1) > args.max_rollouts
     shape = args.per_device_train_batch_size, args.gradient_accumulation_steps, size, args.num_generations
-    plan = Plan(*shape, args.num_iterations, updates, trial.method.has_rounds, budgeted)
+    plan = Plan(*shape, args.num_iterations, updates, trial.method.has_rounds, budgeted, args.max_hours)
     trainer.train_dataset = _longest(trainer.train_dataset, trainer.text_tokenizer, size // plan.group)
     trainer.shuffle_dataset, args.max_steps = False, 1
 
@@ -96,9 +99,12 @@ def memory(flags: Sequence[str], scratch: Path) -> dict[str, Any]:
             _decode_last_token(trainer, max(prompts, key=len) + batch.responses[0][:-1], size)
         return batch
 
-    # The second micro-batch meets the gradients of the first. Later ones need no more than it does.
-    step, wanted = trainer.training_step, iter([True, True])
-    trainer.training_step = lambda *given: step(*given) if next(wanted, False) else torch.zeros((), device=args.device)
+    # The second micro-batch meets the gradients of the first, and later ones need no more. Empty ones don't count.
+    step, full = trainer.training_step, []
+    trainer.model.get_input_embeddings().register_forward_pre_hook(
+        lambda _, given: full.append(torch.is_grad_enabled() and given[0].numel() > length)
+    )
+    trainer.training_step = lambda *given: step(*given) if sum(full) < 2 else torch.zeros((), device=args.device)
     rehearsal.script = longest_responses
     rehearsal.grades = any(isinstance(reward, torch.nn.Module) for reward in trainer.reward_funcs)
     _on(trainer, "on_train_begin", make_optimizer_state)
