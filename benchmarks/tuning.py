@@ -63,11 +63,11 @@ def build(task: str, model: Path, rate: float, only_reported: bool, **settings: 
 
 
 def measure(task: str, hours: float, folder: Path) -> None:
-    model, began = folder / "model", time.monotonic()
+    model = folder / "model"
     if not model.is_dir():
         starts.pretrain(Plan().supervised_steps["hard"], model) if task == "maze" else teach_sorting(model)
     methods = {f"{rate:g}": {"method": "grpo", "learning_rate": rate} for rate in RATES}
-    trainers = functools.partial(build, task, model)
+    trainers, began = functools.partial(build, task, model), time.monotonic()
     grid = compare(
         functools.partial(trainers, 1.0, True),
         methods,

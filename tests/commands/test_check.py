@@ -217,6 +217,7 @@ def test_the_arithmetic_of_the_hours():
     assert step == [20, 2, 4 + 12 + 0.5]
     assert plan.duration(38).startswith("about 9.50 hours for 900 steps")
     assert plan._replace(has_rounds=True).duration(38).startswith("at least 9.50 hours")
+    assert plan._replace(max_hours=1.9).duration(38).endswith("after 1.9 hours, and at most 180 steps.")
     assert "steps may be fewer" in plan._replace(has_rounds=True, budgeted=True).duration(38)
 
 

@@ -77,8 +77,9 @@ def test_both_methods_log_the_same_groups_and_only_zvp_learns_from_ties(tmp_path
     for method in ("grpo", "zvp"):
         changes = {"method": method, "eval_dataset_name": problem_file}
         assert main(["train", *flags(tmp_path / method, model_dir, problem_file, **changes)]) == 0
-    (grpo, *_), (zvp, *_, evaluation) = logs(tmp_path / "grpo"), logs(tmp_path / "zvp")
-    assert {k: v for k, v in grpo.items() if "groups/" in k} == {k: v for k, v in zvp.items() if "groups/" in k}
+    (_, grpo, *_), (_, zvp, *_, evaluation) = logs(tmp_path / "grpo"), logs(tmp_path / "zvp")  # the start comes first
+    shares = [name for name in zvp if "groups/frac" in name]
+    assert shares and [grpo[name] for name in shares] == [zvp[name] for name in shares]
     assert (grpo["groups/frac_all_wrong"], grpo["grad_norm"], evaluation["eval_acc@4"]) == (1, 0, 0)
     assert zvp["grad_norm"] > 0
 

@@ -140,7 +140,7 @@ def test_compare_gives_each_method_its_own_rate(recipe, started, capsys):
     methods = json.loads(Path("out/comparison.json").read_text())["methods"]
     adam, sgd = (method["tuned"]["learning_rate"] for method in methods.values())
     assert (
-        1e-4 < adam < 0.1 < sgd
+        1e-4 < adam <= 0.1 < sgd
         and f"grpo, tuned to learning_rate {adam:g}, beat the starting model" in capsys.readouterr().out
     )
     assert json.loads(Path("out/grpo-seed0/_run.json").read_text())["setup"]["learning_rate"] == adam

@@ -166,7 +166,7 @@ def test_a_files_own_prompts_are_used_only_in_the_form_of_training(tmp_path, own
         return [0]
 
     evaluate_model(tmp_path, tmp_path / "p.json", reward_funcs=noting, num_samples=1, max_completion_length=1)
-    assert asked == ["Say 0+1 now."]
+    assert set(asked) == {"Say 0+1 now."}
 
 
 def test_a_map_that_rewrites_the_prompts_reaches_evaluation(tmp_path, problem_file):

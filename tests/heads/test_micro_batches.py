@@ -15,7 +15,7 @@ def laid_out(part):
         [[0] * (50 - r.prompt) + [r.group + 1] * (r.prompt + r.response) + [0] * (100 - r.response) for r in part]
     )
     packed = pack(ids, ids != 0, ids.masked_fill((ids == 0) | (torch.arange(150) < 50), IGNORED))
-    return len(packed.source), len(packed.rows.gather)
+    return len(packed.source), sum(bucket.numel() for bucket in packed.rows.buckets)
 
 
 @pytest.mark.parametrize("processes", [1, 3])
@@ -34,6 +34,8 @@ def test_each_running_row_comes_once_within_the_memory_of_the_longest_rows(proce
         assert sorted(row for part in parts for row in part) == running
         assert list(map(any, cut)) == sorted(map(any, cut))
         assert all(max(laid_out(part)) <= size * max(row.prompt + row.response for row in rows) for part in parts)
+        heaviest = [max(laid_out(part)[0] for part in turn if part) for turn in cut if any(turn)]
+        assert heaviest == sorted(heaviest, reverse=True)
         if processes == 1:
             assert sum(laid_out(part)[0] for part in parts) <= sum(laid_out(part)[0] for part in chunks(running, size))
 

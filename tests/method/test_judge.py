@@ -5,6 +5,7 @@ import re
 
 import pytest
 import torch
+from trl import GRPOConfig
 
 from tests.reference import reference_change
 from tests.support import (
@@ -91,7 +92,7 @@ def test_one_correctness_reward_for_each_task():
 
 def test_partial_credit_is_left_to_grpo_and_the_advice_works_when_pasted(tmp_path):
     script = Script([[0.1] * 4, RIGHT, [0.1] * 4, [1, 0.1, 0, 0.1]])
-    trainer = make_trainer(tmp_path, script)
+    trainer = make_trainer(tmp_path, script, config_class=GRPOConfig)
     with pytest.warns(ZVPWarning, match="values seen: 0, 0.1, 1") as caught:
         change = weight_change(trainer)
     (log,) = step_logs(trainer)

@@ -1,6 +1,7 @@
 """Responses that give no gradient don't run, and the update stays what it was."""
 
 import gc
+import json
 import logging
 
 import pytest
@@ -283,3 +284,12 @@ def test_evaluation_keeps_all_rows(tmp_path):
     trainer.evaluate(trainer.train_dataset)
     assert sum(tokens) == packed_tokens(script, range(4))
     assert trainer.state.log_history[-1]["eval_groups/entropy_all_wrong"] > 0
+
+
+def test_a_run_that_skips_everything_keeps_its_record_current(tmp_path):
+    for steps in (1, 2):
+        changes = {"max_steps": steps, "save_strategy": "steps", "save_steps": 1}
+        trainer = make_trainer(tmp_path, Script([WRONG] * 4), MonitoredGRPOTrainer, **changes)
+        trainer.train(resume_from_checkpoint=steps == 2)
+        record = json.loads((tmp_path / "_run.json").read_text())
+        assert (record["samples"], record["setup"]["max_steps"]) == ([], steps)

@@ -28,13 +28,7 @@ def choose_path(trainer: Any, model: Any, reference: Any) -> ScoringPath:
     no_head = _setting_obstacle(trainer) or head_obstacle(model)
     if args.entropy_backend == "auto":
         no_head = no_head or _preference_for_trl(device, one_pass=head.differentiable is None)
-    no_packing = packing_obstacle(trainer.model) or attention_obstacle(model)
-    if args.neftune_noise_alpha is not None:
-        no_packing = "NEFTune scales its noise by the length of the row"
-    if _is_partitioned(trainer):
-        no_packing = "DeepSpeed ZeRO-3 partitions the weights, so it can't be checked"
-    if not args.pack_tokens:
-        no_packing = "pack_tokens is off"
+    no_packing = sharing_obstacle(trainer) or attention_obstacle(model)
     for each in [model] if reference is None else [model, reference]:
         route_forward(each)
         if not no_packing:
@@ -57,6 +51,17 @@ def choose_path(trainer: Any, model: Any, reference: Any) -> ScoringPath:
     )
     compiled = trainer.accelerator.state.dynamo_plugin.backend != "NO"
     return ScoringPath(None if no_head else head, not no_packing, trainer.temperature, compiled)
+
+
+def sharing_obstacle(trainer: Any) -> str | None:
+    """Why every row must run in full, in the update and in generation, whichever attention the model has."""
+    if not trainer.args.pack_tokens:
+        return "pack_tokens is off"
+    if _is_partitioned(trainer):
+        return "DeepSpeed ZeRO-3 partitions the weights, so it can't be checked"
+    if trainer.args.neftune_noise_alpha is not None:
+        return "NEFTune scales its noise by the length of the row"
+    return packing_obstacle(trainer.model)
 
 
 def _faults(trainer: Any, model: Any, head: Head | None, packed: bool) -> tuple[str | None, str | None]:

@@ -28,6 +28,7 @@ def cut_by_tokens(rows: Sequence[Row], size: int, processes: int) -> Cut:
     """Replace micro-batches of `size` rows by as many, with the least work for the slowest process in each.
 
     None takes more memory than `size` of the longest row. Those that aren't needed are empty, and come first.
+    The largest comes next, so a step that doesn't fit fails at once, and `check` needs to run only two.
     """
     count, room = len(rows) // (size * processes), _FILL * size * max(row.prompt + row.response for row in rows)
     running = sorted(row for row in rows if row.runs)
@@ -42,7 +43,8 @@ def cut_by_tokens(rows: Sequence[Row], size: int, processes: int) -> Cut:
         """Processes meet after every micro-batch, so parts of like cost run side by side."""
         return chunks(sorted([[]] * (count * processes - len(parts)) + parts, key=_cost), processes)
 
-    return min(map(turns, choices), key=lambda cut: (sum(_cost(turn[-1]) for turn in cut), sum(map(any, cut))))
+    best = min(map(turns, choices), key=lambda cut: (sum(_cost(turn[-1]) for turn in cut), sum(map(any, cut))))
+    return sorted(best, key=lambda turn: (any(turn), -_cost(turn[-1])))
 
 
 def chunks(items: list, size: int) -> list[list]:

@@ -19,8 +19,7 @@ from trl_zvp.choices import METHODS
 from trl_zvp.config import MonitoredGRPOConfig
 from trl_zvp.data.templates import Template
 from trl_zvp.errors import InputError
-from trl_zvp.heads.choice import choose_path
-from trl_zvp.heads.obstacles import packing_obstacle
+from trl_zvp.heads.choice import choose_path, sharing_obstacle
 from trl_zvp.method.gains import Gain
 from trl_zvp.method.rollouts import Rollouts
 from trl_zvp.method.scores import mean_scores, tally
@@ -92,11 +91,12 @@ class ComposedTrainer(StoringHooks):
 
         keep_4_bit_layout(self.model)
         reference = self.ref_model and self.accelerator.unwrap_model(self.ref_model)
-        self.path = choose_path(self, without_adapter(self.model), reference)
+        self.bare_model = without_adapter(self.model)
+        self.path = choose_path(self, self.bare_model, reference)
         self.entropy_backend = "trl" if self.path.head is None else "liger"
         merges = args.merge_adapter_for_sampling and not (self.is_fsdp_enabled or self.is_deepspeed_enabled)
         merges = merges and not self.use_vllm and checks.merging_is_lossless(self.model, args)
-        self.generation = Generation(self.model, args.pack_tokens and not packing_obstacle(self.model), merges)
+        self.generation = Generation(self.model, not sharing_obstacle(self), merges)
         self.advantages = Advantages(rule, args, functools.partial(self.accelerator.reduce, reduction="sum"))
         self.ledger = Ledger(self.choices, self.judge, args, self.train_dataset)
         self.alarms = self.ledger.alarms

@@ -27,7 +27,8 @@ class Ledger:
     def start(self, data: Any) -> None:
         """Forget an earlier call of `train`."""
         self.rollouts = self.generated_tokens = self.epochs_done = self._batch_cost = 0
-        self.is_resumed, self._judge.seen, self.deadline.seconds = False, {}, 0.0
+        self.is_resumed = self.has_sampled = False
+        self._judge.seen, self.deadline.seconds = {}, 0.0
         self.rounds: Rounds | None = None
         if self._method.has_rounds:
             prompts = CHOICES["prompt_selection"][self._method.prompt_selection].code(data, self._args)
@@ -41,7 +42,7 @@ class Ledger:
     def observe(self, sampled: Rollouts, training: bool) -> None:
         """Take in all that was sampled for a batch, dropped groups included."""
         if training:
-            self._batch_cost = sampled.total.numel()
+            self._batch_cost, self.has_sampled = sampled.total.numel(), True
             self.alarms.observe_rewards(sampled)
             self.alarms.observe(replace(sampled, episodes=()))  # it keeps many batches
         else:

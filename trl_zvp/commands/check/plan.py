@@ -40,7 +40,8 @@ class Plan(NamedTuple):
     def duration(self, step: float) -> str:
         hours = self.updates * step / 3600
         if self.max_hours and self.max_hours < hours:
-            return f"max_hours ends it after {self.max_hours:g} hours, and at most {3600 * self.max_hours / step:,.0f} steps."
+            steps = 3600 * self.max_hours / step
+            return f"max_hours ends it after {self.max_hours:g} hours, and at most {steps:,.0f} steps."
         amount = f"{hours:,.{2 if hours < 10 else 0}f} hours for {self.updates:,} steps, without evaluation and saving."
         if self.has_rounds and self.budgeted:
             return f"about {amount} Extra rounds of sampling count against max_rollouts, so the steps may be fewer."

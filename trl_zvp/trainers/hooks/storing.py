@@ -112,7 +112,7 @@ class StoringHooks(TrainingHooks):
     def write_run_record(self) -> None:
         # A finished run that is resumed trains on nothing, and keeps the record that it has.
         run, samples = Path(self.args.output_dir), self.token_samples()
-        if self.args.should_save and (samples or not RUN.exists(run)):
+        if self.args.should_save and (self.ledger.has_sampled or not RUN.exists(run)):
             earlier = RUN.read(run).get("alarms", {}) if self.ledger.is_resumed and RUN.exists(run) else {}
             length = {name: getattr(self.args, name) for name in LENGTH}
             record = {"method": self.choices.name, "settings": self.args.settings_of(self.choices), "samples": samples}
@@ -121,15 +121,14 @@ class StoringHooks(TrainingHooks):
 
     def _setup_record(self) -> Record:
         is_quantised = getattr(self.model, "quantization_method", None) == "bitsandbytes"
+        adapter = self.model.active_adapter if self.base else None
         task, local = self.trained_task.record()
         return {
             "update": self._update,
             "state": {name: getattr(self.state, name) for name in ("max_steps", "epoch", "num_train_epochs")},
             "dtype": str(self.model.get_input_embeddings().weight.dtype).removeprefix("torch."),
             "quantization": self.model.config.to_dict()["quantization_config"] if is_quantised else None,
-            "adapter": None
-            if (name := getattr(self.model, "active_adapter", None)) == "default" or not self.base
-            else name,
+            "adapter": None if adapter == "default" else adapter,
             "base": self.base is not None or None,
             "sampling": asdict(Sampling.of(vars(self.args))) | {"use_vllm": self.use_vllm},
             "task": task,
@@ -172,7 +171,6 @@ class StoringHooks(TrainingHooks):
             self.ledger.restore(state, self.state.global_step)
             self.ledger.deadline.resume(state, self.args, self.state, self.lr_scheduler)
             checks.warn_of_a_half_used_batch(self.args, self.state)
-
             checks.warn_of_a_rising_rate(self.lr_scheduler, self.state)
             stored = None if self._is_sharded else read_setup(checkpoint).get("behaviour")
             if how := departure(self.model, stored):
