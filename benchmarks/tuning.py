@@ -1,6 +1,6 @@
 """`tune` from a bad learning rate, against a full grid of rates: `python -m benchmarks.tuning --task maze`.
 
-The grid trains each of seven rates, half a power of ten apart, for as long as `tune` has for its last run. `tune` then
+The grid trains each of seven rates, half a power of ten apart. `tune` gets half of the time that the grid took. It
 starts from a hundredth of the grid's best rate, and from ten times that rate. All are scored on the same problems.
 """
 
@@ -62,7 +62,7 @@ def build(task: str, model: Path, rate: float, only_reported: bool, **settings: 
     return ZVPTrainer(str(model), reward, ZVPConfig(**config), data("train", 1024), held_out)
 
 
-def measure(task: str, hours: float, folder: Path) -> None:
+def measure(task: str, run_seconds: float, folder: Path) -> None:
     model = folder / "model"
     if not model.is_dir():
         starts.pretrain(Plan().supervised_steps["hard"], model) if task == "maze" else teach_sorting(model)
@@ -74,10 +74,14 @@ def measure(task: str, hours: float, folder: Path) -> None:
         1,
         folder / "grid",
         budget="seconds",
-        budget_size=3600 * hours * 0.45,
+        budget_size=run_seconds,
     )
     scores = {float(rate): method["scores"].get("0", 0.0) for rate, method in grid["methods"].items()}
-    best, seconds = max(scores, key=scores.__getitem__), time.monotonic() - began
+    clock = folder / "grid_seconds.txt"  # a second call finds the grid done
+    if not clock.exists():
+        clock.write_text(str(time.monotonic() - began))
+    best, seconds = max(scores, key=scores.__getitem__), float(clock.read_text())
+    hours = seconds / 2 / 3600
     lines = [f"| {task} | grid | {best:g} | {grid['start']:.1%} | {scores[best]:.1%} | {seconds:.0f} |"]
     for factor in (0.01, 10):
         result = tune(
@@ -92,7 +96,7 @@ def measure(task: str, hours: float, folder: Path) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--task", choices=("maze", "sorting"), default="maze")
-    parser.add_argument("--hours", type=float, default=0.06)
+    parser.add_argument("--seconds", type=float, default=97.2, help="of updates, for each run of the grid")
     parser.add_argument("--output_dir", type=Path, default=Path("runs/tuning"))
     options = parser.parse_args()
-    measure(options.task, options.hours, options.output_dir / options.task)
+    measure(options.task, options.seconds, options.output_dir / options.task)
