@@ -43,6 +43,7 @@ def test_the_schedule_follows_the_hours(tmp_path, changes, rates):
     assert shares == [step / len(rates) for step in range(len(rates))]
 
 
+@pytest.mark.filterwarnings("always::trl_zvp.errors.ZVPWarning")
 def test_the_hours_count_across_calls(model_dir, problem_file, capsys):
     def updates(hours):
         changes = {"max_steps": -1, "max_hours": hours, "save_strategy": "steps", "lr_scheduler_type": "linear"}

@@ -44,6 +44,7 @@ def test_a_prompt_that_starts_the_assistants_turn(tmp_path, last):
 
 
 @pytest.mark.parametrize(("schedule", "jump"), [("linear", "from 0 to 0.05."), ("constant", None)])
+@pytest.mark.filterwarnings("always::trl_zvp.errors.ZVPWarning")
 def test_a_finished_run_that_is_extended(tmp_path, model_dir, problem_file, capsys, schedule, jump):
     for steps in (2, 4):
         changes = {"max_steps": steps, "lr_scheduler_type": schedule, "save_strategy": "steps"}
