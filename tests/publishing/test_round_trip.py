@@ -71,6 +71,9 @@ def trained(folder, model, adapter=None, **changes):
     trainer = make_trainer(folder, model=model, extra=extra, **changes)
     trainer.train()
     trainer.save_model()
+    if getattr(trainer.model, "is_loaded_in_4bit", False):  # older TRLs train this adapter in bf16, and PEFT widens it
+        for weight in (each for each in trainer.model.parameters() if each.requires_grad):
+            weight.data = weight.data.float()
     return trainer
 
 
