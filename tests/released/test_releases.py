@@ -20,6 +20,7 @@ from tests.hub_server import TOKEN
 from tests.released import make
 from tests.released.make import COMPARISONS, EVALUATIONS, MADE_IN, RUNS, weights_file
 from trl_zvp.cli import main
+from trl_zvp.store.files import changed
 
 HERE = Path(__file__).parent
 RELEASED = {release: json.loads((HERE / release / "interface.json").read_text()) for release in RUNS}
@@ -248,3 +249,9 @@ def test_a_run_is_pushed_with_its_scores(stored, hub, release, run):
     if run in EVALUATIONS[release]:
         scores = ModelCard(files["README.md"].decode()).data.eval_results
         assert {score.metric_type for score in scores if score.metric_type.endswith("@2")} == {"acc@2", "pass@2"}
+
+
+def test_the_default_revision_is_the_same_in_every_trl():
+    assert changed({"model_revision": "main"}, {"model_revision": None}) == []
+    assert changed({"model_revision": None}, {"model_revision": "main"}) == []
+    assert changed({"model_revision": None}, {"model_revision": "early"}) == ["model_revision"]

@@ -92,6 +92,8 @@ def stored_results(run: Path) -> Iterator[Record]:
 def changed(stored: Record, current: Record) -> list[str]:
     """The settings that both have, with different values."""
     stored, current = stored | {n: v for n, v in ADDED.items() if n not in stored}, json.loads(json.dumps(current))
+    if {stored.get("model_revision"), current.get("model_revision")} <= {None, "main"}:  # TRL's default, by version
+        stored.pop("model_revision", None)
     return [name for name in stored if name in current and stored[name] != current[name]]
 
 
