@@ -10,7 +10,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState
 OPEN_ENDED = 10**7  # the `max_steps` of a run that only time will end
 
 
-def _unwrapped(scheduler: Any) -> Any:
+def unwrapped(scheduler: Any) -> Any:
     return getattr(scheduler, "scheduler", scheduler)  # accelerate may have wrapped it
 
 
@@ -25,7 +25,7 @@ class ScheduleFollowsBudget(TrainerCallback):
         self._spent = spent
 
     def on_step_end(self, args: Any, state: TrainerState, control: TrainerControl, lr_scheduler: Any, **_: Any) -> None:
-        scheduler = _unwrapped(lr_scheduler)
+        scheduler = unwrapped(lr_scheduler)
         for _step in range(scheduler.last_epoch, int(self._spent() * args.max_steps + 1e-9)):
             scheduler.step()
 
@@ -53,9 +53,9 @@ class Deadline(TrainerCallback):
         usable = max(3600 * args.max_hours - self._longest, 1e-9)
         pace = (self.seconds - self._start[0]) / (state.global_step - self._start[1])
         state.max_steps = min(args.max_steps, state.global_step + max(int((usable - self.seconds) / pace), 0))
-        if (place := self._place(args, state, usable)) > _unwrapped(lr_scheduler).last_epoch:
-            _unwrapped(lr_scheduler).last_epoch = place - 1
-            _unwrapped(lr_scheduler).step()
+        if (place := self._place(args, state, usable)) > unwrapped(lr_scheduler).last_epoch:
+            unwrapped(lr_scheduler).last_epoch = place - 1
+            unwrapped(lr_scheduler).step()
         if state.global_step >= state.max_steps:
             control.should_training_stop = control.should_log = True
             control.should_save |= args.save_strategy == "steps"
@@ -65,7 +65,7 @@ class Deadline(TrainerCallback):
         """With more hours than before, the run is at an earlier point of its schedule."""
         self.seconds = stored.get("seconds", 0.0)
         if args.max_hours and args.max_hours > (stored.get("max_hours") or args.max_hours):
-            _unwrapped(scheduler).last_epoch = self._place(args, state, 3600 * args.max_hours)
+            unwrapped(scheduler).last_epoch = self._place(args, state, 3600 * args.max_hours)
 
     def _place(self, args: Any, state: TrainerState, seconds: float) -> int:
         """In the schedule. A warm-up that is given in updates takes just so many."""

@@ -57,7 +57,7 @@ def sharing_obstacle(trainer: Any) -> str | None:
     """Why every row must run in full, in the update and in generation, whichever attention the model has."""
     if not trainer.args.pack_tokens:
         return "pack_tokens is off"
-    if _is_partitioned(trainer):
+    if is_partitioned(trainer):
         return "DeepSpeed ZeRO-3 partitions the weights, so it can't be checked"
     if trainer.args.neftune_noise_alpha is not None:
         return "NEFTune scales its noise by the length of the row"
@@ -104,7 +104,7 @@ def _preference_for_trl(device: torch.device, one_pass: bool) -> str | None:
     return None
 
 
-def _is_partitioned(trainer: Any) -> bool:
+def is_partitioned(trainer: Any) -> bool:
     return getattr(trainer.accelerator.state.deepspeed_plugin, "zero_stage", None) == 3
 
 
@@ -116,7 +116,7 @@ def _setting_obstacle(trainer: Any) -> str | None:
         return "cast_lm_head_to_fp32 is set"
     if trainer.aux_loss_enabled:
         return "the mixture of experts has an auxiliary loss"
-    if _is_partitioned(trainer):
+    if is_partitioned(trainer):
         return "DeepSpeed ZeRO-3 partitions the LM head"
     if args.use_vllm and getattr(trainer.vllm_generation, "return_sampling_mask", False):
         return "log-probabilities are normalised over vLLM's top-k or top-p candidates"

@@ -11,6 +11,7 @@ from accelerate.utils import is_peft_model
 from datasets import Dataset, IterableDataset
 from packaging.specifiers import SpecifierSet
 
+from trl_zvp.callbacks.budget import unwrapped
 from trl_zvp.callbacks.reward_alarms import how_to_set
 from trl_zvp.choices import Method
 from trl_zvp.data.context import context_size, require_fit
@@ -118,7 +119,7 @@ def warn_of_traps(trainer: Any, base: Base | None) -> None:
 
 def warn_of_a_rising_rate(scheduler: Any, state: Any) -> None:
     """A schedule is spread over the whole run, so a longer run is at an earlier point of it."""
-    scheduler = getattr(scheduler, "scheduler", scheduler)
+    scheduler = unwrapped(scheduler)
     if isinstance(scheduler, torch.optim.lr_scheduler.LambdaLR) and state.is_world_process_zero:
         before, now = scheduler.get_last_lr()[0], scheduler.base_lrs[0] * scheduler.lr_lambdas[0](scheduler.last_epoch)
         if now > 1.01 * before:

@@ -18,6 +18,7 @@ from trl.trainer.utils import is_async_callable
 
 from trl_zvp.grading.calls import checked
 from trl_zvp.grading.extract import opens_think
+from trl_zvp.heads.micro_batches import chunks
 from trl_zvp.heads.obstacles import packing_obstacle
 from trl_zvp.method.judge import Judge
 from trl_zvp.method.rollouts import Episode, Rollouts
@@ -145,7 +146,7 @@ class SamplingHooks(GRPOTrainer):
         cut_off = torch.tensor([episode.token_ids[-1] not in endings for episode in episodes]).view(-1, size)
         self.judge.weigh_by(self.reward_weights)
         rollouts = self.judge(rewards.cpu().unflatten(0, (-1, size)), lengths, cut_off, remember=self.model.training)
-        return replace(rollouts, episodes=[episodes[start : start + size] for start in range(0, len(episodes), size)])
+        return replace(rollouts, episodes=chunks(episodes, size))
 
     def grade(self, examples: Examples, completions: list[Any], prompt_ids: list[Any], responses: list[Any]) -> Any:
         """The `(responses, functions)` rewards of responses that were sampled earlier."""

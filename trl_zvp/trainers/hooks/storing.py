@@ -15,6 +15,7 @@ from trl_zvp.choices import Method
 from trl_zvp.config import LENGTH
 from trl_zvp.data.templates import infer_template
 from trl_zvp.errors import InputError
+from trl_zvp.heads.choice import is_partitioned
 from trl_zvp.publishing import card, contents, hub, scores, usage
 from trl_zvp.store.behaviour import behaviour_of, departure
 from trl_zvp.store.files import ROLLOUT_STATE, RUN, Record
@@ -64,7 +65,7 @@ class StoringHooks(TrainingHooks):
     @property
     def _is_sharded(self) -> bool:
         """One process can't run such a model by itself."""
-        return self.is_fsdp_enabled or getattr(self.accelerator.state.deepspeed_plugin, "zero_stage", None) == 3
+        return self.is_fsdp_enabled or is_partitioned(self)
 
     @property
     def trained_task(self) -> Task:
