@@ -1,4 +1,4 @@
-"""The small task: routes through one maze with loops. A cell is one token, and the model learns the maze by heart."""
+"""The first small task: routes through one maze with loops. A cell is one token, and the model learns the maze by heart."""
 
 import functools
 import itertools
@@ -17,6 +17,7 @@ SIDE, LOOPS = 12, 24
 DISTANCES = range(12, 25)  # from start to goal, in moves
 DETOUR = 2  # the most that a demonstration makes
 MAX_MOVES = 35
+MAX_TOKENS = MAX_MOVES + 1
 SPLITS = ("supervised", "train", "validation", "test")
 
 
@@ -65,7 +66,7 @@ def is_right(prompt: str, moves: str) -> bool:
     )
 
 
-def route_correct(prompts: list[str], completions: list[str], **_: Any) -> list[float]:
+def correct(prompts: list[str], completions: list[str], **_: Any) -> list[float]:
     return [float(is_right(prompt, moves)) for prompt, moves in zip(prompts, completions, strict=True)]
 
 
@@ -83,13 +84,3 @@ def demonstrations(prompt: str) -> list[str]:
                 yield from extend(route + cell)
 
     return list(extend(start))
-
-
-def forks(prompt: str, moves: str) -> list[bool]:
-    """For each move of a right response, whether another in its place could also have led to a right one."""
-    route, found = prompt[1] + moves, []
-    for taken in range(1, len(route)):
-        rest = nx.restricted_view(MAZE, route[:taken], [])
-        near = nx.single_source_shortest_path_length(rest, route[-1], cutoff=MAX_MOVES - taken)
-        found.append(sum(cell in near for cell in MAZE[route[taken - 1]]) > 1)
-    return found

@@ -3,30 +3,33 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from benchmarks.study import rules
+from benchmarks.study import candidates, maze, spelling
 
 Methods = dict[str, dict[str, Any]]  # as `compare` takes them
 
-REGIMES = ("hard", "easy")
-GROUP, PROMPTS, DEPTH = 8, 4, 8  # responses to a prompt, prompts in an update, updates on a rollout batch
-METHODS: Methods = {
-    "grpo": {"method": "grpo"},
-    "zvp": {"method": "zvp"},
-    "zvp-running": {"method": "zvp", "zvp_entropy_peak": "running"},
-    "ngrpo": {"method": "ngrpo"},
-    "maxrl": {"method": "maxrl"},
-    "ds": {"method": "ds"},
-    "zvp-greso": {"method": "zvp", "prompt_selection": "greso"},
-    "zvp-fill": {"method": "zvp", "tied_groups": "fill"},
-}
-CANDIDATES: Methods = {
-    rule.__name__.replace("_", "-"): {"advantage_rule": rule}
-    for rule in (rules.maxrl_zvp, rules.right_only, rules.fork_credit, rules.confident_ties)
-}
-FROZEN = "right-only"  # the candidate that goes on to the test seeds
+SMALL_TASKS = {"maze": maze, "spelling": spelling}
+TASKS = (*SMALL_TASKS, "sums")
+LONG = "maze-long"
+GROUP, PROMPTS = 8, 4  # responses to a prompt, and prompts in an update
+DEPTH = 8  # updates on a rollout batch of the maze
 
-CURES: Methods = {name: METHODS[name] for name in ("grpo", "zvp-running")}
-CURES["zvp-guard"] = {"method": "zvp", "zvp_collapse_guard": True}
+_RIGHT_ONLY: dict[str, Any] = {"advantage_rule": candidates.right_only}
+CANDIDATES: Methods = {
+    "right-only": _RIGHT_ONLY,
+    "halfway": {"advantage_rule": candidates.halfway},
+    "right-only+replay": _RIGHT_ONLY | {"prompt_selection": "replay"},
+    "right-only+rest": _RIGHT_ONLY | {"prompt_selection": "rest"},
+    "right-only+zvp": {"advantage_rule": candidates.shaped},
+    "right-only+floor": _RIGHT_ONLY | {"use_adaptive_entropy": True, "entropy_target": 0.0},
+    "halfway+replay": {"advantage_rule": candidates.halfway, "prompt_selection": "replay"},
+    "right-only+replay+rest": _RIGHT_ONLY | {"prompt_selection": "replay-rest"},
+}
+
+CURES: Methods = {
+    "grpo": {"method": "grpo"},
+    "zvp-running": {"method": "zvp", "zvp_entropy_peak": "running"},
+    "zvp-guard": {"method": "zvp", "zvp_collapse_guard": True},
+}
 COLLAPSED_LENGTH = 2
 
 
@@ -34,14 +37,17 @@ COLLAPSED_LENGTH = 2
 class Plan:
     """The sizes. Tests shrink them."""
 
-    supervised_steps: dict[str, int] = field(default_factory=lambda: {"hard": 190, "easy": 8000})
-    middle_rate: dict[str, float] = field(default_factory=lambda: {"hard": 2e-4, "easy": 1e-4})
+    supervised_steps: dict[str, int] = field(default_factory=lambda: {"maze": 190, "spelling": 400})
+    middle_rate: dict[str, float] = field(default_factory=lambda: {"maze": 2e-4, "spelling": 3e-4, "sums": 3e-4})
     updates: int = 200
     train_problems: int = 256
     scored_problems: int = 512
     search_seeds: tuple[int, ...] = (100, 101)
-    seeds: int = 5
-    main_seeds: int = 10  # for GRPO, RL-ZVP and the frozen candidate
-    sums_model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    sums_seeds: tuple[int, ...] = tuple(range(10, 26))
-    sums_updates: int = 16
+    seeds: tuple[int, ...] = tuple(range(200, 210))
+    long_seeds: int = 5
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    sums_updates: int = 24
+    sums_problems: int = 96
+    sums_seeds: int = 6
+    collapse_seeds: tuple[int, ...] = tuple(range(10, 26))
+    collapse_updates: int = 16

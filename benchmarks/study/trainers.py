@@ -1,83 +1,121 @@
-"""The trainers that `compare` builds for the study's two tasks."""
+"""The trainers that `compare` builds for the study's tasks."""
 
+import json
+import re
+import time
 from pathlib import Path
 from typing import Any
 
-from transformers import TrainerCallback
+from peft import LoraConfig
+from transformers import AutoTokenizer, TrainerCallback
 
-from benchmarks.study import maze
-from benchmarks.study.plan import DEPTH, GROUP, PROMPTS, Plan
-from trl_zvp import ZVPConfig, ZVPTrainer, arithmetic_problems, last_number_reward
+from benchmarks.study import candidates
+from benchmarks.study.plan import DEPTH, GROUP, PROMPTS, SMALL_TASKS, Plan
+from trl_zvp import ZVPConfig, arithmetic_problems, last_number_reward
 
+CURVE = "curve.json"
 _COMMON: dict[str, Any] = {
     "use_cpu": True,
     "num_generations": GROUP,
+    "per_device_train_batch_size": PROMPTS * GROUP,
     "activation_checkpointing": False,
     "dataloader_pin_memory": False,
     "save_strategy": "no",
-    "skip_zero_advantages": False,  # as in the recorded runs
+}
+_OFF_POLICY: dict[str, Any] = {
+    "steps_per_generation": DEPTH,
+    "epsilon": 0.2,
+    "epsilon_high": 0.28,
+    "lr_scheduler_type": "constant_with_warmup",
+    "warmup_steps": DEPTH,
 }
 
 
-class _Unsaved(ZVPTrainer):
+class _Unsaved(candidates.CandidateTrainer):
     def save_model(self, *_: Any, **__: Any) -> None:
         """The weights of all runs would take tens of gigabytes."""
 
 
-class _Quarters(TrainerCallback):
-    """Asks for an evaluation once the rollout batch that passes a quarter of the budget has been trained on."""
+class _Curve(TrainerCallback):
+    """Notes a point at the end of each of the run's `parts`, with the processor's seconds for the updates so far.
 
-    def __init__(self, trainer: ZVPTrainer) -> None:
-        self._trainer, self._passed = trainer, 0
+    A point holds the scores of `problems`. Without those it holds the accuracy of the part's own rollouts.
+    """
+
+    def __init__(self, trainer: Any, parts: int, problems: int = 0) -> None:
+        self._trainer, self._parts, self._problems = trainer, parts, problems
+        self._points: list[dict[str, float]] = []
+        self._seconds = 0.0
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if self._problems:
+            self._note(state)
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self._seconds -= time.process_time()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        quarters = min(4 * self._trainer.rollouts // args.max_rollouts, 3)
-        if quarters > self._passed and state.global_step % DEPTH == 0:
-            self._passed, control.should_evaluate = quarters, True
+        self._seconds += time.process_time()
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, float], **_: Any) -> None:
+        if "reward" in logs and state.global_step % max(state.max_steps // self._parts, 1) == 0:
+            self._note(state)
+            Path(args.output_dir, CURVE).write_text(json.dumps(self._points))
+
+    def _note(self, state: Any) -> None:
+        point = {"updates": state.global_step, "seconds": self._seconds}
+        if self._problems:
+            scores = self._trainer.evaluate(self._trainer.eval_dataset.take(self._problems))
+            point |= {name: scores[f"eval_{name}"] for name in ("acc@8", "pass@8", "entropy")}
+        else:
+            point["acc@8"] = state.log_history[-1]["accuracy"]
+        self._points.append({name: round(value, 4) for name, value in point.items()})
 
 
-class _WithCurve(_Unsaved):
-    """Logs an evaluation on a quarter of the held-out problems at the start, at each quarter and at the end."""
-
-    def evaluate(self, **options: Any) -> Any:
-        return super().evaluate(self.eval_dataset.take(len(self.eval_dataset) // 4), **options)
-
-    def train(self, *args: Any, **kwargs: Any) -> None:
-        self.args.eval_on_start = True
-        self.add_callback(_Quarters(self))
-        super().train(*args, **kwargs)
-        self.evaluate()
-        self.save_state()
-
-
-def on_maze(plan: Plan, model: Path, split: str, curve: bool, **settings: Any) -> ZVPTrainer:
-    """The paper's off-policy regime, scored on `split`."""
-    args = ZVPConfig(
-        **_COMMON,
-        bf16=False,
-        per_device_train_batch_size=PROMPTS * GROUP,
-        steps_per_generation=DEPTH,
-        max_steps=plan.updates,
-        epsilon=0.2,
-        epsilon_high=0.28,
-        lr_scheduler_type="constant_with_warmup",
-        warmup_steps=DEPTH,
-        max_completion_length=maze.MAX_MOVES + 1,
-        per_device_eval_batch_size=512,
-        logging_steps=DEPTH,
-        **settings,
-    )
-    data = maze.dataset("train", plan.train_problems, args.seed), maze.dataset(split, plan.scored_problems)
-    return (_WithCurve if curve else _Unsaved)(str(model), maze.route_correct, args, *data)
+def on_small_task(plan: Plan, name: str, model: Path, split: str, length: int = 1, **settings: Any) -> Any:
+    """The maze is trained off-policy as in the paper, and spelling with TRL's defaults."""
+    candidates.register()
+    task, updates = SMALL_TASKS[name], length * plan.updates
+    own = dict(_OFF_POLICY) if name == "maze" else {}
+    own |= {"learning_rate": plan.middle_rate[name], "max_completion_length": task.MAX_TOKENS, "bf16": False}
+    own |= {"max_steps": updates, "logging_steps": DEPTH, "per_device_eval_batch_size": 512}
+    args = ZVPConfig(**_COMMON | own | settings)
+    held_out = task.dataset(split, plan.scored_problems * (2 if split == "test" else 1))  # `tune` halves them
+    trainer = _Unsaved(str(model), task.correct, args, task.dataset("train", plan.train_problems, args.seed), held_out)
+    if args.seed in plan.seeds:
+        trainer.add_callback(_Curve(trainer, 5, plan.scored_problems // 2))
+    return trainer
 
 
-def on_sums(plan: Plan, **settings: Any) -> ZVPTrainer:
-    """A pretrained model on "What is a+b?", without its chat template, where some responses end at once."""
+def on_sums(plan: Plan, **settings: Any) -> Any:
+    """LoRA on a pretrained model with its chat template. The answer's turn is begun, to keep it to a few tokens."""
+    candidates.register()
+    tokenizer = AutoTokenizer.from_pretrained(plan.model)
+
+    def begun(row: dict[str, Any]) -> dict[str, str]:
+        answer = "{} + {} =".format(*re.findall(r"\d+", row["prompt"][0]["content"]))
+        chat = [{"role": "system", "content": ""}, *row["prompt"], {"role": "assistant", "content": answer}]
+        return {"prompt": tokenizer.apply_chat_template(chat, tokenize=False, continue_final_message=True)}
+
+    own = {"learning_rate": plan.middle_rate["sums"], "max_completion_length": 5, "bf16": False}
+    own |= {"max_steps": plan.sums_updates, "logging_steps": max(plan.sums_updates // 4, 1)}
+    args = ZVPConfig(**_COMMON | own | {"per_device_eval_batch_size": 128, "merge_adapter_for_sampling": True} | settings)
+    train, held_out = arithmetic_problems(1, 2 * plan.sums_problems, chat=True)
+    train = train.shuffle(args.seed).take(PROMPTS * plan.sums_updates)
+    adapter = LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM")
+    trainer = _Unsaved(plan.model, last_number_reward, args, train.map(begun), held_out.map(begun), peft_config=adapter)
+    if args.seed in plan.seeds:
+        trainer.add_callback(_Curve(trainer, 4))
+    return trainer
+
+
+def on_plain_sums(plan: Plan, **settings: Any) -> Any:
+    """All weights of that model, without its chat template, where some responses end at once."""
     args = ZVPConfig(
         **_COMMON,
         bf16=True,
-        per_device_train_batch_size=PROMPTS * GROUP,
-        max_steps=plan.sums_updates,
+        skip_zero_advantages=False,  # as in the recorded runs
+        max_steps=plan.collapse_updates,
         learning_rate=2e-5,
         lr_scheduler_type="constant",
         max_completion_length=12,
@@ -86,5 +124,4 @@ def on_sums(plan: Plan, **settings: Any) -> ZVPTrainer:
         logging_steps=1,
         **settings,
     )
-    data = arithmetic_problems(0, plan.scored_problems // 4)
-    return _Unsaved(plan.sums_model, last_number_reward, args, *data)
+    return _Unsaved(plan.model, last_number_reward, args, *arithmetic_problems(0, plan.scored_problems // 4))
