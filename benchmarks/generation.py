@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import CompileConfig
 
-from benchmarks.measure import clock, in_fresh_process, peak_mib, print_row
+from benchmarks.measure import apart, clock, peak_mib, print_row
 from benchmarks.step import TRAINERS
 from benchmarks.workload import GROUP, QWEN3_1_7B, Work, make_trainer
 
@@ -41,9 +41,9 @@ def measure(work: Work, name: str) -> tuple[float, float, list[list[int]]]:
 def compare(work: Work, names: list[str]) -> None:
     """Continuous batching ends its responses by itself, so compare its time with its number of tokens in mind."""
     print_row("sampler", "time over GRPOTrainer's", "peak memory, MiB", "tokens", "same samples", header=True)
-    stock = in_fresh_process(measure, work, "GRPOTrainer")
+    stock = apart(work.device, measure, work, "GRPOTrainer")
     for name in names:
-        seconds, memory, samples = stock if name == "GRPOTrainer" else in_fresh_process(measure, work, name)
+        seconds, memory, samples = stock if name == "GRPOTrainer" else apart(work.device, measure, work, name)
         same = sum(a == b for a, b in zip(samples, stock[2], strict=True))
         print_row(
             name, f"{seconds / stock[0]:.2f}", f"{memory:,.0f}", sum(map(len, samples)), f"{same} of {len(samples)}"

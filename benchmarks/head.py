@@ -10,7 +10,7 @@ import torch
 from transformers import PretrainedConfig
 from trl.trainer.utils import add_fused_lm_head
 
-from benchmarks.measure import clock, in_fresh_process, peak_mib, print_row, reset_peak
+from benchmarks.measure import apart, clock, peak_mib, print_row, reset_peak
 from trl_zvp.heads.table import HEADS
 
 
@@ -90,7 +90,7 @@ def compare(size: Size) -> None:
     titles = [f"{tokens:,} tokens: {what}" for tokens in (size.tokens, 10 * size.tokens) for what in ("time", "MiB")]
     print_row("weights", "head", *titles, header=True)
     for trained in (False, True):
-        results = {name: in_fresh_process(measure, size, name, trained) for name in RIVALS}
+        results = {name: apart(size.device, measure, size, name, trained) for name in RIVALS}
         for name, row in results.items():
             cells = []
             for own, floor in zip(row, results["floor"], strict=True):

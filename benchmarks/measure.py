@@ -1,5 +1,6 @@
-"""Time and peak memory, each measurement in a fresh process. CPU memory is read from Linux's /proc."""
+"""Time and peak memory, each measurement apart from the others. CPU memory is read from Linux's /proc."""
 
+import gc
 import multiprocessing
 import re
 import time
@@ -17,6 +18,16 @@ T = TypeVar("T")
 def in_fresh_process(function: Callable[..., T], *arguments: Any) -> T:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
+
+
+def apart(device: str, function: Callable[..., T], *arguments: Any) -> T:
+    """So that the peak memory is the call's own. A GPU's allocator counts it, and needs no fresh process."""
+    if device != "cuda":
+        return in_fresh_process(function, *arguments)
+    gc.collect()
+    torch.cuda.empty_cache()
+    reset_peak(device)
+    return function(*arguments)
 
 
 def clock(device: str) -> float:

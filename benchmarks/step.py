@@ -1,4 +1,4 @@
-"""A training step of stock GRPOTrainer and of ZVPTrainer, in turns, each in a fresh process, on the same work."""
+"""A training step of stock GRPOTrainer and of ZVPTrainer, in turns, on the same work."""
 
 import argparse
 import os
@@ -11,7 +11,7 @@ from typing import Any
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
-from benchmarks.measure import clock, in_fresh_process, peak_mib, print_row, spread
+from benchmarks.measure import apart, clock, peak_mib, print_row, spread
 from benchmarks.workload import GROUP, QWEN3_1_7B, Work, make_trainer
 from trl_zvp import ZVPConfig, ZVPTrainer
 
@@ -59,7 +59,7 @@ def search(work: Work) -> None:
     for size, checkpointing in [(1, False), (2, False), (4, False), (GROUP, False), (GROUP, True)]:
         settings = {"per_device_train_batch_size": size, "activation_checkpointing": checkpointing}
         for method in TRAINERS:
-            cost = in_fresh_process(measure, work, method, settings)
+            cost = apart(work.device, measure, work, method, settings)
             memory = (f"{cost[name]:,.0f}" for name in ("idle", "memory"))
             print_row(method, size, "on" if checkpointing else "off", f"{cost['update']:.1f}", *memory)
 
@@ -73,7 +73,7 @@ def compare(work: Work, repeats: int, rival: dict[str, Any]) -> None:
         for part in ("update", "step"):
             case = replace(work, lora=lora, sampled=part == "step")
             pairs = [
-                (in_fresh_process(measure, case, "GRPO", rival), in_fresh_process(measure, case, "ZVP", {}))
+                (apart(work.device, measure, case, "GRPO", rival), apart(work.device, measure, case, "ZVP", {}))
                 for _ in range(repeats if lora and part == "update" else 1)
             ]
             cells = []
@@ -86,10 +86,10 @@ def compare(work: Work, repeats: int, rival: dict[str, Any]) -> None:
 def growth(work: Work) -> None:
     """Ten times the tokens in a step, as ten times the prompts and as ten times the length."""
     works = {"prompts": replace(work, prompts=10 * work.prompts), "length": replace(work, median=10 * work.median)}
-    base = in_fresh_process(measure, work, "ZVP", {})
+    base = apart(work.device, measure, work, "ZVP", {})
     print_row("ten times the", "update time", "peak memory", header=True)
     for name, larger in works.items():
-        cost = in_fresh_process(measure, larger, "ZVP", {})
+        cost = apart(work.device, measure, larger, "ZVP", {})
         print_row(name, *(f"{cost[what] / base[what]:.1f}" for what in ("update", "memory")))
 
 

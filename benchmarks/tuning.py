@@ -56,7 +56,7 @@ def build(task: str, model: Path, rate: float, only_reported: bool, **settings: 
     args = {"use_cpu": True, "num_generations": 8, "per_device_train_batch_size": 32, "steps_per_generation": 4}
     args |= {"max_completion_length": maze.MAX_MOVES + 1 if task == "maze" else 10, "per_device_eval_batch_size": 512}
     args |= {"activation_checkpointing": False, "dataloader_pin_memory": False, "bf16": False, "max_steps": 200}
-    data, reward = (maze.dataset, maze.route_correct) if task == "maze" else (digits, sorted_correct)
+    data, reward = (maze.dataset, maze.correct) if task == "maze" else (digits, sorted_correct)
     held_out = halves(task, data("test", 512))[REPORTING] if only_reported else data("test", 512)
     config: dict[str, Any] = args | {"learning_rate": rate, "save_strategy": "no"} | settings
     return ZVPTrainer(str(model), reward, ZVPConfig(**config), data("train", 1024), held_out)
@@ -65,7 +65,7 @@ def build(task: str, model: Path, rate: float, only_reported: bool, **settings: 
 def measure(task: str, run_seconds: float, folder: Path) -> None:
     model = folder / "model"
     if not model.is_dir():
-        starts.pretrain(Plan().supervised_steps["hard"], model) if task == "maze" else teach_sorting(model)
+        starts.pretrain(maze, Plan().supervised_steps["maze"], model) if task == "maze" else teach_sorting(model)
     methods = {f"{rate:g}": {"method": "grpo", "learning_rate": rate} for rate in RATES}
     trainers, began = functools.partial(build, task, model), time.monotonic()
     grid = compare(

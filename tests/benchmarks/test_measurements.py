@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from benchmarks import generation, grading, head, loading, precision, step
+from benchmarks import generation, grading, head, loading, measure, precision, step
 from benchmarks.workload import Work
 from tests.support import TINY
 from trl_zvp import math_reward
@@ -16,7 +16,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 @pytest.fixture(autouse=True)
 def in_this_process(monkeypatch):
-    for module in (generation, head, loading, step):
+    for module in (loading, measure):
         monkeypatch.setattr(module, "in_fresh_process", lambda function, *arguments: function(*arguments))
 
 
