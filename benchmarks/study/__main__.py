@@ -8,14 +8,13 @@ import torch
 
 from benchmarks.study.comparisons import Study
 from benchmarks.study.page import write_page
-from benchmarks.study.plan import REGIMES, Plan
+from benchmarks.study.plan import LONG, SMALL_TASKS, TASKS, Plan
 
-MAZE_PARTS = ["start", "search", "rollouts", "seconds"]
-PARTS = [*MAZE_PARTS, "sums", "page"]
+PARTS = {"search": SMALL_TASKS, "test": (*TASKS, LONG), "rates": SMALL_TASKS, "collapse": ("collapse",), "page": ()}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks.study", description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--runs", type=Path, default=Path("runs/study"), help="for the starting models and the runs")
     parser.add_argument("--results", type=Path, default=Path(__file__).with_name("results"))
     parser.add_argument("--workers", type=int, default=2, help="runs at a time, each on one core")
@@ -23,10 +22,8 @@ if __name__ == "__main__":
     os.environ["OMP_NUM_THREADS"] = "1"  # for the runs
     torch.set_num_threads(1)
     study = Study(Plan(), options.runs, options.results, options.workers)
-    for part in filter(options.parts.__contains__, MAZE_PARTS):
-        for regime in REGIMES:
-            getattr(study, part)(regime)
-    if "sums" in options.parts:
-        study.sums()
+    for part in filter(options.parts.__contains__, PARTS):
+        for task in PARTS[part]:
+            getattr(study, part)(task)
     if "page" in options.parts:
         write_page(options.results, Path(__file__).parents[2] / "docs")

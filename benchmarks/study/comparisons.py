@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from benchmarks.study import starts, trainers
-from benchmarks.study.plan import CANDIDATES, CURES, SMALL_TASKS, Methods, Plan
+from benchmarks.study.plan import CANDIDATES, CURES, LONG, METHODS, RATE_FACTORS, SMALL_TASKS, Methods, Plan
 from trl_zvp import compare
 from trl_zvp.commands.compare.methods import folder_name
 from trl_zvp.store.files import SCORE, read_json
@@ -21,7 +21,7 @@ def best_rate(tried: dict[str, dict[str, float]]) -> str:
 
 def _scores(run: Path) -> dict[str, float]:
     shares = SCORE.read(run)["by_problem"]["accuracy"]
-    return {"acc@8": fmean(shares), "pass@8": fmean(share > 0 for share in shares)}
+    return {"acc@8": round(fmean(shares), 5), "pass@8": round(fmean(share > 0 for share in shares), 5)}
 
 
 @dataclass(frozen=True)
@@ -52,14 +52,62 @@ class Study:
                 if best in (rates[0], rates[-1]) and len({scores["acc@8"] for scores in tried.values()}) > 1:
                     due.append((label, best / 2 if best == rates[0] else best * 2))
 
+    def test(self, task: str) -> None:
+        plan, name = self.plan, f"test/{task}"
+        if task == "sums":
+            build, seeds = functools.partial(trainers.on_sums, plan), plan.seeds[: plan.sums_seeds]
+        else:
+            small, length, count = ("maze", 4, plan.side_seeds) if task == LONG else (task, 1, None)
+            build = functools.partial(trainers.on_small_task, plan, small, self._start(small), "test", length)
+            seeds = plan.seeds[:count]
+        comparison = self._compare(name, build, METHODS, seeds, tune=True)
+        methods = {
+            label: {"tuned": method["tuned"], "runs": self._runs(name, label, seeds)}
+            for label, method in comparison["methods"].items()
+        }
+        self._keep(name, {"start": _scores(self.runs / name / "start"), "methods": methods})
+
+    def rates(self, task: str) -> None:
+        """GRPO on the test's seeds and problems, at other rates than its tuned one."""
+        name, seeds = f"rates/{task}", self.plan.seeds[: self.plan.side_seeds]
+        rate = read_json(self.results / "test" / f"{task}.json")["methods"]["grpo"]["tuned"]["learning_rate"]
+        methods: Methods = {f"{rate * x:g}": {"method": "grpo", "learning_rate": rate * x} for x in RATE_FACTORS}
+        build = functools.partial(trainers.on_small_task, self.plan, task, self._start(task), "reported")
+        self._compare(name, build, methods, seeds)
+        self._keep(name, {label: self._runs(name, label, seeds) for label in methods})
+
+    def collapse(self, name: str = "collapse") -> None:
+        build, seeds = functools.partial(trainers.on_plain_sums, self.plan), self.plan.collapse_seeds
+        self._compare(name, build, CURES, seeds)
+        comparison = self._compare(name, build, CURES | {"zvp": {"method": "zvp"}}, seeds[: self.plan.side_seeds])
+        endings: dict[str, dict[str, Any]] = {label: {} for label in comparison["methods"]}
+        for label, method in comparison["methods"].items():
+            for seed in method["scores"]:
+                run = self.runs / name / folder_name(label, int(seed))
+                last = [log for log in read_json(run / "trainer_state.json")["log_history"] if "reward" in log][-4:]
+                endings[label][seed] = {
+                    "reward": fmean(log["reward"] for log in last),
+                    "length": fmean(log["completions/mean_length"] for log in last),
+                    "warned": "collapse" in SCORE.read(run)["alarms"],
+                }
+        self._keep(f"{name}/comparison", comparison)
+        self._keep(f"{name}/endings", endings)
+
+    def _runs(self, name: str, label: str, seeds: tuple[int, ...]) -> dict[int, Any]:
+        runs = {seed: self.runs / name / folder_name(label, seed) for seed in seeds}
+        return {
+            seed: _scores(run) | ({"curve": read_json(curve)} if (curve := run / trainers.CURVE).exists() else {})
+            for seed, run in runs.items()
+        }
+
     def _start(self, task: str) -> Path:
         if not (model := self.runs / "starts" / task).is_dir():
             starts.pretrain(SMALL_TASKS[task], self.plan.supervised_steps[task], model)
         return model
 
-    def _compare(self, name: str, build: Any, methods: Methods, seeds: Any, **options: Any) -> dict[str, Any]:
+    def _compare(self, name: str, build: Any, methods: Any, seeds: Any, **options: Any) -> dict[str, Any]:
         return compare(build, methods, seeds, self.runs / name, workers=self.workers, **options)
 
     def _keep(self, name: str, content: Any) -> None:
         (path := self.results / f"{name}.json").parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(content, indent=1) + "\n")
+        path.write_text(json.dumps(content) + "\n")

@@ -4,74 +4,71 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
-from benchmarks.study import figure
-from benchmarks.study.comparisons import best_rate, searched
-from benchmarks.study.plan import CANDIDATES, COLLAPSED_LENGTH, REGIMES
-from trl_zvp.method.verdicts import UNDECIDED
+from benchmarks.study import figure, verdict
+from benchmarks.study.plan import CANDIDATES, COLLAPSED_LENGTH, METHODS, SMALL_TASKS, TASKS
 from trl_zvp.store.files import read_json
 
 Table = Iterator[list[str]]  # the header first
-_STARTS = {
-    "accuracy": ("accuracy", ".1%"),
-    "all_wrong": ("all-wrong groups", ".0%"),
-    "all_right": ("all-right groups", ".0%"),
-    "distinct_right": ("distinct right responses to a problem, in 64 samples", ".1f"),
-    "solved_in_several_ways": ("problems solved in several ways", ".0%"),
-    "fork_share": ("moves of right responses that are forks", ".0%"),
-    "peak_at_fork": ("right responses whose entropy peaks at a fork", ".1%"),
-    "entropy_at_forks": ("entropy at forks, nats", ".2f"),
-    "entropy_elsewhere": ("entropy at other moves", ".2f"),
-}
+_SCORES = ("acc@8", "pass@8")
 
 
-def _score(method: dict[str, Any]) -> list[str]:
-    """The mean, and the difference from GRPO's in points. A verdict is in bold."""
-    mean, difference = f"{fmean(method['scores'].values()):.1%}", method["difference"]
-    if difference is None:
-        return [mean, ""]
-    text = "{:+.1f} ({:+.1f} to {:+.1f})".format(*(100 * difference[name] for name in ("mean", "low", "high")))
-    return [mean, text if difference["verdict"] == UNDECIDED else f"**{text}**"]
+def _points(mean: float, low: float, high: float) -> str:
+    """In bold if the interval excludes 0."""
+    text = f"{100 * mean:+.1f} ({100 * low:+.1f} to {100 * high:+.1f})"
+    return text if low <= 0 <= high else f"**{text}**"
 
 
-def _starts(results: Path) -> Table:
-    yield ["starting model", *(f"`{regime}`" for regime in REGIMES)]
-    starts = [read_json(results / regime / "start.json") for regime in REGIMES]
-    for name, (title, form) in _STARTS.items():
-        yield [title, *(format(start[name], form) for start in starts)]
+def _rate(rate: float) -> str:
+    return f"{rate:.1e}".replace("e-0", "e-")
 
 
-def _methods(folder: Path) -> Table:
-    yield [
-        *("method", "seeds", "rate", "equal rollouts: updates", "Acc@8", "minus GRPO's"),
-        *("equal seconds: rollouts", "Acc@8", "minus GRPO's"),
-    ]
-    search, rollouts, seconds = (read_json(folder / n / "comparison.json") for n in ("search", "rollouts", "seconds"))
-    for name, method in rollouts["methods"].items():
-        timed = seconds["methods"][name]
-        yield [
-            *(f"`{name}`", str(len(method["scores"])), f"{best_rate(search, name):.1e}".replace("e-0", "e-")),
-            *(f"{method['cost']['updates']:.0f}", *_score(method), f"{timed['cost']['rollouts']:,.0f}", *_score(timed)),
-        ]
+def _overall(results: Path) -> Table:
+    yield ["method", "Acc@8 minus GRPO's", "Pass@8 minus GRPO's", "meets the bar"]
+    tests = verdict.read_tests(results)
+    for method in METHODS[1:]:
+        gains = (verdict.mean_gain([tests[task] for task in TASKS], method, score) for score in _SCORES)
+        yield [f"`{method}`", *(_points(*gain) for gain in gains), "yes" if verdict.ships(tests, method) else "no"]
+
+
+def _tasks(results: Path) -> Table:
+    yield ["task", "method", "rate", "Acc@8", "minus GRPO's", "Pass@8", "minus GRPO's", "run, s", "time, s"]
+    for task, test in verdict.read_tests(results).items():
+        yield [task, "the start", "", f"{test['start']['acc@8']:.1%}", "", f"{test['start']['pass@8']:.1%}", "", "", ""]
+        for method, own in test["methods"].items():
+            row = ["", f"`{method}`", _rate(own["tuned"]["learning_rate"])]
+            row[1] += f", alpha {own['tuned']['zvp_alpha']:g}" if "zvp_alpha" in own["tuned"] else ""
+            for score in _SCORES:
+                row += [f"{fmean(verdict.by_seed(test, method, score).values()):.1%}"]
+                row += ["" if method == "grpo" else _points(*verdict.mean_gain([test], method, score))]
+            whole, time = verdict.curve(test, method, "seconds")[-1], verdict.seconds_to_reach(test, method)
+            yield [*row, f"{whole:.0f}", "never" if time is None else f"{time:.0f}"]
+
+
+def _rates(results: Path) -> Table:
+    yield ["task", "GRPO at half its rate", "at its rate", "at twice its rate", "`auto`"]
+    tests = verdict.read_tests(results)
+    for task in SMALL_TASKS:
+        half, twice = read_json(results / "rates" / f"{task}.json").values()
+        runs = half, tests[task]["methods"]["grpo"]["runs"], twice, tests[task]["methods"]["auto"]["runs"]
+        yield [task, *(f"{fmean(each[seed]['acc@8'] for seed in half):.1%}" for each in runs)]
 
 
 def _candidates(results: Path) -> Table:
-    yield ["candidate", *(f"`{regime}`" for regime in REGIMES)]
-    searches = [read_json(results / regime / "search" / "comparison.json") for regime in REGIMES]
+    yield ["candidate", *(f"{task}: {score}" for task in SMALL_TASKS for score in ("Acc@8", "Pass@8"))]
+    gains = [verdict.search_gains(results, score) for score in _SCORES]
     for name in CANDIDATES:
-        gains = (max(searched(s, name).values()) - max(searched(s, "grpo").values()) for s in searches)
-        yield [f"`{name}`", *(f"{100 * gain:+.1f}" for gain in gains)]
+        yield [f"`{name}`", *(f"{100 * each[name][task]:+.1f}" for task in range(len(SMALL_TASKS)) for each in gains)]
 
 
-def _sums(folder: Path) -> Table:
-    yield ["method", "seeds", "accuracy", "minus GRPO's", "lowest seed", "last rewards", "collapsed", "warned"]
+def _collapse(folder: Path) -> Table:
+    yield ["method", "seeds", "accuracy", "minus GRPO's", "collapsed", "warned"]
     endings = read_json(folder / "endings.json")
     for name, method in read_json(folder / "comparison.json")["methods"].items():
-        runs = endings[name].values()
+        runs, difference = endings[name].values(), method["difference"]
         yield [
-            *(f"`{name}`", str(len(runs)), *_score(method), f"{min(method['scores'].values()):.1%}"),
-            f"{fmean(run['reward'] for run in runs):.2f}",
+            *(f"`{name}`", str(len(runs)), f"{fmean(method['scores'].values()):.1%}"),
+            _points(*(difference[key] for key in ("mean", "low", "high"))) if difference else "",
             str(sum(run["length"] <= COLLAPSED_LENGTH for run in runs)),
             str(sum(run["warned"] for run in runs)),
         ]
@@ -79,8 +76,8 @@ def _sums(folder: Path) -> Table:
 
 def fill(page: str, results: Path) -> str:
     """The page, with each table as it follows from the files in `results`."""
-    tables = {"starts": _starts(results), "candidates": _candidates(results), "sums": _sums(results / "sums")}
-    tables |= {regime: _methods(results / regime) for regime in REGIMES}
+    tables = {"overall": _overall(results), "tasks": _tasks(results), "rates": _rates(results)}
+    tables |= {"candidates": _candidates(results), "collapse": _collapse(results / "collapse")}
 
     def table(match: re.Match[str]) -> str:
         header, *rows = tables[match[1]]

@@ -24,6 +24,9 @@ CANDIDATES: Methods = {
     "halfway+replay": {"advantage_rule": candidates.halfway, "prompt_selection": "replay"},
     "right-only+replay+rest": _RIGHT_ONLY | {"prompt_selection": "replay-rest"},
 }
+FROZEN = "right-only"  # with rewards of 0 and 1, it is the package's `auto`
+METHODS = ("grpo", "zvp", "auto")
+RATE_FACTORS = (0.5, 2)  # of GRPO's tuned rate, as a check on the search
 
 CURES: Methods = {
     "grpo": {"method": "grpo"},
@@ -44,7 +47,7 @@ class Plan:
     scored_problems: int = 512
     search_seeds: tuple[int, ...] = (100, 101)
     seeds: tuple[int, ...] = tuple(range(200, 210))
-    long_seeds: int = 5
+    side_seeds: int = 5  # for the long maze, and the check on the search
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     sums_updates: int = 24
     sums_problems: int = 96

@@ -12,6 +12,7 @@ from transformers import AutoTokenizer, TrainerCallback
 from benchmarks.study import candidates
 from benchmarks.study.plan import DEPTH, GROUP, PROMPTS, SMALL_TASKS, Plan
 from trl_zvp import ZVPConfig, arithmetic_problems, last_number_reward
+from trl_zvp.commands.compare.source import REPORTING, halves
 
 CURVE = "curve.json"
 _COMMON: dict[str, Any] = {
@@ -80,9 +81,13 @@ def on_small_task(plan: Plan, name: str, model: Path, split: str, length: int = 
     own |= {"learning_rate": plan.middle_rate[name], "max_completion_length": task.MAX_TOKENS, "bf16": False}
     own |= {"max_steps": updates, "logging_steps": DEPTH, "per_device_eval_batch_size": 512}
     args = ZVPConfig(**_COMMON | own | settings)
-    held_out = task.dataset(split, plan.scored_problems * (2 if split == "test" else 1))  # `tune` halves them
+    if split == "validation":
+        held_out = task.dataset(split, plan.scored_problems)
+    else:
+        held_out = task.dataset("test", 2 * plan.scored_problems)  # `tune` halves them
+        held_out = halves(name, held_out)[REPORTING] if split == "reported" else held_out
     trainer = _Unsaved(str(model), task.correct, args, task.dataset("train", plan.train_problems, args.seed), held_out)
-    if args.seed in plan.seeds:
+    if split == "test" and args.seed in plan.seeds:
         trainer.add_callback(_Curve(trainer, 5, plan.scored_problems // 2))
     return trainer
 
