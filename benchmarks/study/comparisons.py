@@ -55,7 +55,7 @@ class Study:
     def test(self, task: str) -> None:
         plan, name = self.plan, f"test/{task}"
         if task == "sums":
-            build, seeds = functools.partial(trainers.on_sums, plan), plan.seeds[: plan.sums_seeds]
+            build, seeds = functools.partial(trainers.on_sums, plan), plan.seeds
         else:
             small, length, count = ("maze", 4, plan.side_seeds) if task == LONG else (task, 1, None)
             build = functools.partial(trainers.on_small_task, plan, small, self._start(small), "test", length)

@@ -1,4 +1,4 @@
-"""The first small task: routes through one maze with loops. A cell is one token, and the model learns the maze by heart."""
+"""The first small task: routes through one maze with loops. A cell is one token."""
 
 import functools
 import itertools

@@ -51,6 +51,5 @@ class Plan:
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     sums_updates: int = 24
     sums_problems: int = 96
-    sums_seeds: int = 6
     collapse_seeds: tuple[int, ...] = tuple(range(10, 26))
     collapse_updates: int = 16

@@ -102,7 +102,7 @@ def on_sums(plan: Plan, **settings: Any) -> Any:
         chat = [{"role": "system", "content": ""}, *row["prompt"], {"role": "assistant", "content": answer}]
         return {"prompt": tokenizer.apply_chat_template(chat, tokenize=False, continue_final_message=True)}
 
-    own = {"learning_rate": plan.middle_rate["sums"], "max_completion_length": 5, "bf16": False}
+    own: dict[str, Any] = {"learning_rate": plan.middle_rate["sums"], "max_completion_length": 5, "bf16": False}
     own |= {"max_steps": plan.sums_updates, "logging_steps": max(plan.sums_updates // 4, 1)}
     args = ZVPConfig(
         **_COMMON | own | {"per_device_eval_batch_size": 128, "merge_adapter_for_sampling": True} | settings

@@ -5,97 +5,156 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from scipy.stats import ttest_ind, ttest_rel
 
-from benchmarks.study import comparisons, maze, rules
-from benchmarks.study.comparisons import Study, best_rate, searched
+from benchmarks.study import candidates, comparisons, maze, spelling, verdict
+from benchmarks.study.comparisons import Study, best_rate
 from benchmarks.study.page import fill, write_page
-from benchmarks.study.plan import CANDIDATES, CURES, FROZEN, METHODS, REGIMES, Plan
-from tests.support import ROOT
+from benchmarks.study.plan import CANDIDATES, CURES, FROZEN, LONG, METHODS, SMALL_TASKS, TASKS, Plan
+from tests.reference import reference_change
+from tests.support import MIXED, RIGHT, ROOT, WRONG, Script, make_trainer, relative_error, tiny_model, weight_change
+from trl_zvp.choices import CHOICES
 from trl_zvp.store.files import read_json
 
 COMMITTED = ROOT / "benchmarks" / "study" / "results"
 
 
+@pytest.fixture(autouse=True)
+def own_table(monkeypatch):
+    monkeypatch.setitem(CHOICES, "prompt_selection", dict(CHOICES["prompt_selection"]))
+
+
 def test_a_tiny_study_runs_and_resumes(tmp_path, model_dir, monkeypatch, started):
-    two = {name: METHODS[name] for name in ("grpo", "zvp-fill")}
-    for name, value in {"METHODS": two | {"zvp": METHODS["zvp"]}, "CANDIDATES": {}, "CURES": {"grpo": {}}}.items():
-        monkeypatch.setattr(comparisons, name, value)
-    monkeypatch.setattr(maze, "MAX_MOVES", 3)
+    monkeypatch.setattr(comparisons, "METHODS", ("grpo",))
+    monkeypatch.setattr(comparisons, "CURES", {"grpo": {}})
+    monkeypatch.setattr(maze, "MAX_TOKENS", 3)
     monkeypatch.setattr("trl_zvp.commands.compare.schedule.write_report", lambda *_: None)
-    sizes = {"updates": 8, "train_problems": 32, "scored_problems": 4, "seeds": 1, "main_seeds": 1, "sums_updates": 1}
-    study = Study(Plan({"hard": 4}, sums_model=model_dir, sums_seeds=(10,), **sizes), tmp_path / "runs", tmp_path, 1)
-    shutil.copytree(COMMITTED / "hard" / "search", tmp_path / "hard" / "search")
-    study.start("hard")
-    study.rollouts("hard")
-    study.sums()
-    assert read_json(tmp_path / "hard" / "start.json")["all_wrong"] == 1
-    methods = read_json(tmp_path / "hard" / "rollouts" / "comparison.json")["methods"]
-    assert [(m["cost"]["rollouts"], m["cost"]["updates"]) for m in methods.values()] == [(256, 8)] * 3
-    curve = read_json(tmp_path / "hard" / "rollouts" / "curves.json")["zvp"]["0"]
-    assert (curve[0]["rollouts"], curve[-1]["rollouts"]) == (0, 256)
-    assert list(read_json(tmp_path / "sums" / "endings.json")["zvp"]) == ["10"]
+    monkeypatch.setattr("trl_zvp.commands.compare.search._REACH", 0)
+    sizes = {"updates": 8, "train_problems": 32, "scored_problems": 4, "seeds": (200,), "side_seeds": 1}
+    sizes |= {"sums_updates": 4, "sums_problems": 2, "collapse_updates": 1, "collapse_seeds": (10,)}
+    study = Study(Plan({"maze": 4}, model=model_dir, **sizes), tmp_path / "runs", tmp_path, 1)
+    for task, updates in (("maze", [0, 8]), ("sums", [1, 2, 3, 4])):
+        study.test(task)
+        curve = read_json(tmp_path / "test" / f"{task}.json")["methods"]["grpo"]["runs"]["200"]["curve"]
+        assert [point["updates"] for point in curve] == updates and curve[-1]["seconds"] > curve[0]["seconds"]
+    study.rates("maze")
+    assert list(read_json(tmp_path / "rates" / "maze.json")) == ["0.0001", "0.0004"]
+    study.collapse()
+    assert list(read_json(tmp_path / "collapse" / "endings.json")["zvp"]) == ["10"]
     started.clear()
-    study.sums()
+    study.test("maze")
     assert {folder for folder, _ in started} == {"start"}
 
 
 def test_the_search_goes_on_until_the_best_rate_is_inside(tmp_path, monkeypatch):
-    def compare(build, methods, *_, **__):
-        peak = {name: 8e-4 if name.startswith("ds") else 1e-4 for name in methods}
-        return {"methods": {n: {"scores": {"100": -abs(s["learning_rate"] - peak[n])}} for n, s in methods.items()}}
+    def scores(run):
+        label, rate = run.name.split(" at ")
+        return {"acc@8": -1e3 * abs(float(rate) - (8e-4 if label == "halfway" else 1e-4)), "pass@8": 0}
 
-    monkeypatch.setattr(comparisons, "compare", compare)
-    Study(Plan(), tmp_path, tmp_path, 1).search("hard")
-    search = read_json(tmp_path / "hard" / "search" / "comparison.json")
-    assert list(searched(search, "ds")) == [1e-4, 2e-4, 4e-4, 8e-4, 16e-4] and best_rate(search, "ds") == 8e-4
-    assert list(searched(search, "zvp")) == [5e-5, 1e-4, 2e-4, 4e-4] and best_rate(search, "zvp") == 1e-4
+    for name, value in {"compare": lambda *_, **__: {}, "_scores": scores, "folder_name": lambda x, _: x}.items():
+        monkeypatch.setattr(comparisons, name, value)
+    (tmp_path / "starts" / "maze").mkdir(parents=True)
+    Study(Plan(), tmp_path, tmp_path, 1).search("maze")
+    search = read_json(tmp_path / "search" / "maze.json")
+    assert sorted(map(float, search["halfway"])) == [2e-4, 4e-4, 8e-4, 16e-4]
+    assert sorted(map(float, search["grpo"])) == [5e-5, 1e-4, 2e-4, 4e-4]
+    assert (best_rate(search["halfway"]), best_rate(search["grpo"])) == ("0.0008", "0.0001")
 
 
-def test_splits_are_disjoint_whichever_way_a_pair_is_walked():
+def test_the_mazes_splits_are_disjoint_whichever_way_a_pair_is_walked():
     splits = [set(map(frozenset, maze.prompts(split))) for split in maze.SPLITS]
     assert len(set().union(*splits)) == sum(map(len, splits))
 
 
-def test_the_grader_and_the_forks():
+def test_the_graders():
     prompt = next(prompt for prompt in maze.prompts("test") if len(maze.demonstrations(prompt)) > 1)
     first, second, *_ = maze.demonstrations(prompt)
     wrong = ["", first[:-1], first[1:], first[0] + prompt[1] + first, first + first[-2:], "?" + first]
-    assert maze.route_correct([prompt] * 8, [first, second, *wrong]) == [1, 1, 0, 0, 0, 0, 0, 0]
-    forks = maze.forks(prompt, first)
-    assert len(forks) == len(first) and not all(forks)
-    assert forks[next(i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)]
+    assert maze.correct([prompt] * 8, [first, second, *wrong]) == [1, 1, 0, 0, 0, 0, 0, 0]
+    assert spelling.correct(["sun="] * 5, ["nus", "nu", "nuss", "sun", ""]) == [1, 0, 0, 0, 0]
 
 
 @pytest.mark.parametrize(
     ("rule", "expected"),
     [
-        (rules.maxrl_zvp, [[3, 3], [-0.1, 0], [0.1, 0.1]]),
-        (rules.right_only, [4, 0, 1]),
-        (rules.fork_credit, [[0.75, 2.25], [-0.1, 0], [0.1, 0.1]]),
-        (rules.confident_ties, [1.5, -0.3 / 2**0.5, 0.3 / 2**0.5]),
+        (candidates.right_only, [4, 0, 1]),
+        (candidates.halfway, [3.5, 0, 0.5]),
+        (candidates.shaped, [[4, 4], [0, -0.1], [1.1, 1.1]]),
     ],
 )
-def test_the_candidates_on_a_mixed_an_all_wrong_and_an_all_right_group(rule, expected):
+def test_the_rules_on_a_mixed_an_all_wrong_and_an_all_right_group(rule, expected):
     groups = torch.tensor([[1.0, 0, 0, 0], [0] * 4, [1] * 4])
     batch = SimpleNamespace(rewards=groups[:, 0], group_rewards=groups, signs=torch.tensor([0, -1, 1]))
-    batch.grpo, batch.mask = torch.tensor([1.5, 0, 0]), torch.ones(3, 2)
-    batch.entropy = torch.tensor([[1.0, 3], [1, 2], [1, 1]])
+    batch.mask, batch.entropy = torch.ones(3, 2), torch.tensor([[1.0, 3], [2, 1], [1, 1]])
     torch.testing.assert_close(rule(batch).float(), torch.tensor(expected).float(), atol=1e-4, rtol=0)
 
 
+def test_the_frozen_candidate_is_auto(tmp_path):
+    script = Script([RIGHT, WRONG, MIXED, [0, 0, 0, 1]])
+    expected = reference_change(tiny_model(), script.groups.values(), {"advantage_rule": "auto"})
+    assert relative_error(weight_change(make_trainer(tmp_path, script, **CANDIDATES[FROZEN])), expected) < 1e-3
+
+
+def test_replay_and_rest(tmp_path):
+    candidates.register()
+    script = Script([RIGHT, [0, 1, 0, 0], WRONG, MIXED])
+    trainer = make_trainer(tmp_path, script, candidates.CandidateTrainer, prompt_selection="replay-rest", max_steps=2)
+    trainer.train()
+    assert script.generated == [0, 1, 2, 3, 1, 2, 3, 0]
+    stored = script.groups[script.prompts[1]][1]
+    stored.correctness = 0
+    trainer.model.train()
+    rollouts = trainer.roll_out(trainer.responses_to([{"prompt": prompt} for prompt in script.prompts[1:3]]))
+    assert rollouts.right.tolist() == [[0, 0, 0, 1], WRONG] and rollouts.episodes[0][3].token_ids == stored.tokens
+
+
+def made_up(gains, passes=0.0):
+    def runs(accuracies, pass_rate):
+        return {"runs": {seed: {"acc@8": value, "pass@8": pass_rate} for seed, value in enumerate(accuracies)}}
+
+    return {"methods": {"grpo": runs([0.0] * len(gains), 0.0), "auto": runs(gains, passes)}}
+
+
+def test_the_interval_is_students_for_one_task_and_welchs_for_more():
+    a, b = [0.03, 0.05, 0.02, 0.04], [0.01, -0.02, 0.06]
+    assert verdict.mean_gain([made_up(a)], "auto")[1:] == pytest.approx(ttest_rel(a, [0] * 4).confidence_interval())
+    of_the_sum = ttest_ind(a, [-x for x in b], equal_var=False).confidence_interval()
+    assert verdict.mean_gain([made_up(a), made_up(b)], "auto")[1:] == pytest.approx([x / 2 for x in of_the_sum])
+
+
+@pytest.mark.parametrize(
+    ("changes", "ships"),
+    [
+        ({}, True),
+        ({"sums": made_up([-0.004, -0.006])}, False),
+        ({"sums": made_up([-0.3, 0.4])}, False),
+        ({LONG: made_up([-0.02, -0.01])}, False),
+        ({LONG: made_up([0.03, 0.04], passes=-0.03)}, False),
+    ],
+)
+def test_each_part_of_the_bar_can_fail(changes, ships):
+    assert verdict.ships(dict.fromkeys([*TASKS, LONG], made_up([0.03, 0.031])) | changes, "auto") is ships
+
+
+@pytest.mark.parametrize(("scores", "seconds"), [([0, 0.1, 0.5], 15), ([0, 0.1, 0.2], None), ([0.4, 0, 0], 0)])
+def test_the_time_is_where_a_curve_first_reaches_grpos_end(scores, seconds):
+    def method(scores):
+        return {"runs": {0: {"curve": [{"seconds": 10 * i, "acc@8": score} for i, score in enumerate(scores)]}}}
+
+    test = {"methods": {"grpo": method([0, 0.4, 0.3]), "auto": method(scores)}}
+    assert verdict.seconds_to_reach(test, "auto") == pytest.approx(seconds)
+
+
 def test_the_committed_results_follow_the_protocol():
-    gains = dict.fromkeys(CANDIDATES, 0.0)
-    for regime in REGIMES:
-        search = read_json(COMMITTED / regime / "search" / "comparison.json")
-        for name in METHODS | CANDIDATES:
-            assert min(searched(search, name)) < best_rate(search, name) < max(searched(search, name))
-        gains = {name: gain + max(searched(search, name).values()) for name, gain in gains.items()}
-        for budget in ("rollouts", "seconds"):
-            methods = read_json(COMMITTED / regime / budget / "comparison.json")["methods"]
-            seeds = dict.fromkeys(METHODS, 5) | dict.fromkeys(["grpo", "zvp", FROZEN], 10)
-            assert {name: len(method["scores"]) for name, method in methods.items()} == seeds
-    assert max(gains, key=gains.get) == FROZEN
-    methods = read_json(COMMITTED / "sums" / "comparison.json")["methods"]
+    for task in SMALL_TASKS:
+        search = read_json(COMMITTED / "search" / f"{task}.json")
+        assert list(search) == ["grpo", *CANDIDATES] and len(CANDIDATES) <= 8
+        assert all(min(map(float, t)) < float(best_rate(t)) < max(map(float, t)) for t in search.values())
+    assert verdict.frozen(COMMITTED) == FROZEN
+    for (task, test), count in zip(verdict.read_tests(COMMITTED).items(), (10, 10, 10, 5), strict=True):
+        seeds = [str(seed) for seed in Plan().seeds[:count]]
+        assert {name: list(own["runs"]) for name, own in test["methods"].items()} == dict.fromkeys(METHODS, seeds), task
+    methods = read_json(COMMITTED / "collapse" / "comparison.json")["methods"]
     assert {name: len(m["scores"]) for name, m in methods.items()} == dict.fromkeys(CURES, 16) | {"zvp": 5}
 
 

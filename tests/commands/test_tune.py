@@ -14,6 +14,7 @@ from trl_zvp import InputError, tune
 from trl_zvp.cli import main
 from trl_zvp.commands.compare.search import Search, next_rung
 from trl_zvp.commands.compare.source import Source
+from trl_zvp.commands.tune import _choose
 from trl_zvp.trainers.hooks.training import TrainingHooks
 
 
@@ -45,6 +46,16 @@ def test_alpha_moves_only_for_a_clear_gain(gain, alpha):
     while rungs := search.next_trial():
         search.trials[rungs] = trial(0.5 - 0.1 * abs(rungs[0] - 1) + gain * rungs[1])
     assert search.choice(search.best) == {"learning_rate": 3.2e-4, "zvp_alpha": alpha}
+
+
+@pytest.mark.parametrize(("other_alarms", "winner"), [([], "grpo"), (["fell"], "zvp")])
+def test_a_method_whose_reward_fell_wins_only_if_all_did(other_alarms, winner):
+    def searched(label, accuracy, alarms):
+        trial = {"accuracy": accuracy, "errors": {"accuracy": 0.01}, "alarms": alarms}
+        return Search(label, {"learning_rate": 1e-4}, False, trial, {(0, 0): trial})
+
+    searches = {"grpo": searched("grpo", 0.2, other_alarms), "zvp": searched("zvp", 0.3, ["fell"])}
+    assert _choose(searches, 1)["winner"] == winner
 
 
 @pytest.fixture

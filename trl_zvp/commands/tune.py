@@ -158,6 +158,8 @@ def _choose(searches: dict[str, Search], times_as_long: float) -> Record:
     sound = {label: trial[metric] for label, trial in trials.items() if "failed" not in trial}
     if not sound:
         raise NoVerdictError(f"Every trial failed. The first: {next(iter(trials.values()))['failed']}")
+    # A trial whose reward fell was stopped early, perhaps before its score showed the harm.
+    sound = {label: score for label, score in sound.items() if "fell" not in trials[label]["alarms"]} or sound
     winner = searches[max(sound, key=sound.__getitem__)]
     return {
         "winner": winner.label,

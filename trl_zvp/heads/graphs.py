@@ -133,7 +133,7 @@ class Decoder:
         return self._block is not None and self._block.left > 0
 
     def __call__(self, **inputs: Any) -> Any:
-        cache = next((value for value in inputs.values() if type(value) is DynamicCache), None)
+        cache: Any = next((value for value in inputs.values() if type(value) is DynamicCache), None)
         if cache is None or cache is not self._cache:
             self._cache, self._block, self._replay, self._steps = cache, None, None, 0
             return self._forward(**inputs)
