@@ -118,10 +118,10 @@ def _warn_once(reason: str) -> None:
 
 
 class Decoder:
-    """Stands in for the backbone's `forward`, in calls of `generate` that add at most `limit` tokens."""
+    """Stands in for the backbone's `forward`, in calls of `generate` with `config`."""
 
-    def __init__(self, backbone: Any, limit: int | None) -> None:
-        self._backbone, self._forward, self._limit = backbone, backbone.forward, limit
+    def __init__(self, backbone: Any, config: Any) -> None:
+        self._backbone, self._forward, self._config = backbone, backbone.forward, config
         self._cache: DynamicCache | None = None
         self._block: _Block | None = None
         self._replay: Callable[[], Any] | None = None
@@ -138,7 +138,7 @@ class Decoder:
             self._cache, self._block, self._replay, self._steps = cache, None, None, 0
             return self._forward(**inputs)
         self._steps += 1
-        left = self._limit - self._steps if self._limit else BLOCK
+        left = limit - self._steps if (limit := self._config.max_new_tokens) else BLOCK
         if self._block is None and (
             min(self._steps - 1, left) < PLAIN_STEPS
             or any(inputs.get(name) is None for name in _INPUTS)
@@ -161,9 +161,9 @@ class Decoder:
 
 
 @contextmanager
-def graphed(model: Any, limit: int | None) -> Iterator[Decoder]:
+def graphed(model: Any, config: Any) -> Iterator[Decoder]:
     """Within this, `generate` decodes by graphs."""
     AttentionInterface.register(_NAME, _one_token_attention)
     backbone = model.get_decoder()
-    with patch.object(backbone, "forward", decoder := Decoder(backbone, limit)):
+    with patch.object(backbone, "forward", decoder := Decoder(backbone, config)):
         yield decoder

@@ -77,7 +77,7 @@ def live_rows_only(model: Any, config: Any, alone: bool) -> Iterator[None]:
         if not attention_obstacle(model):
             stack.enter_context(without_cudnn())
         by_graphs = alone and not graph_obstacle(model)
-        decoder = stack.enter_context(graphed(model, config.max_new_tokens)) if by_graphs else None
+        decoder = stack.enter_context(graphed(model, config)) if by_graphs else None
         if not drops_out:  # on fewer rows it would draw other random numbers
             rows = _LiveRows(torch.tensor(config.eos_token_id or [], dtype=torch.long), decoder)
             stack.enter_context(model.register_forward_pre_hook(rows.narrow, with_kwargs=True))
