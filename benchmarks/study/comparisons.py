@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from benchmarks.study import starts, trainers
-from benchmarks.study.plan import CANDIDATES, CURES, LONG, METHODS, RATE_FACTORS, SMALL_TASKS, Methods, Plan
+from benchmarks.study.plan import CANDIDATES, CURES, FROZEN, LONG, METHODS, RATE_FACTORS, SMALL_TASKS, Methods, Plan
 from trl_zvp import compare
 from trl_zvp.commands.compare.methods import folder_name
 from trl_zvp.store.files import SCORE, read_json
@@ -75,6 +75,17 @@ class Study:
         build = functools.partial(trainers.on_small_task, self.plan, task, self._start(task), "reported")
         self._compare(name, build, methods, seeds)
         self._keep(name, {label: self._runs(name, label, seeds) for label in methods})
+
+    def best(self, task: str) -> None:
+        """GRPO and the frozen candidate on the test's problems, each at its best rate of the search."""
+        name, seeds = f"best/{task}", self.plan.later_seeds
+        search = read_json(self.results / "search" / f"{task}.json")
+        rates = {label: {"learning_rate": float(best_rate(search[label]))} for label in ("grpo", FROZEN)}
+        methods = {label: CANDIDATES.get(label, {}) | rate for label, rate in rates.items()}
+        build = functools.partial(trainers.on_small_task, self.plan, task, self._start(task), "reported")
+        self._compare(name, build, methods, seeds)
+        runs = {label: {"tuned": rate, "runs": self._runs(name, label, seeds)} for label, rate in rates.items()}
+        self._keep(name, {"methods": runs})
 
     def collapse(self, name: str = "collapse") -> None:
         build, seeds = functools.partial(trainers.on_plain_sums, self.plan), self.plan.collapse_seeds

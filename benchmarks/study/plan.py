@@ -47,6 +47,7 @@ class Plan:
     scored_problems: int = 512
     search_seeds: tuple[int, ...] = (100, 101)
     seeds: tuple[int, ...] = tuple(range(200, 210))
+    later_seeds: tuple[int, ...] = tuple(range(300, 310))
     side_seeds: int = 5  # for the long maze, and the check on the search
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     sums_updates: int = 24
