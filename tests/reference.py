@@ -42,25 +42,6 @@ def rival_advantages(group, rule):
     return [0.0 if r.correctness is None else (r.correctness - mean) / (scale + 1e-6) for r in group]
 
 
-def auto_advantages(group, format_weight, threshold=None):
-    grpo = grpo_advantages(group, format_weight)
-    scored = [(r.correctness, a) for r, a in zip(group, grpo, strict=True) if r.correctness is not None]
-    if len(scored) < 2 or (threshold is None and not {reward for reward, _ in scored} <= {-1, 0, 1}):
-        return grpo
-    right, wrong = ([a for reward, a in scored if (reward > (threshold or 0)) == side] for side in (True, False))
-    if right and wrong and statistics.mean(right) <= statistics.mean(wrong):
-        return grpo
-
-    def advantage(response, own):
-        if response.correctness is None:
-            return own
-        if response.correctness > (threshold or 0):
-            return len(scored) / len(right) + own - statistics.mean(right)
-        return own - statistics.mean(wrong)
-
-    return list(map(advantage, group, grpo))
-
-
 def shaped_term(group, response, entropy, t, s):
     if s.get("advantage_rule", "zvp") != "zvp":
         return 0.0
@@ -88,8 +69,6 @@ def reference_change(model, groups, s, format_weight=None, updates=None, correct
     rule, rows = s.get("advantage_rule"), []
     for g in groups:
         advantages = rival_advantages(g, rule) if rule in ("ngrpo", "maxrl") else grpo_advantages(g, format_weight)
-        if rule == "auto":
-            advantages = auto_advantages(g, format_weight, s.get("zvp_reward_threshold"))
         rows += [(g, r, a) for r, a in zip(g, advantages, strict=True)]
     everything = [r for _, r, _ in rows]
     tokens = sum(sum(r.trained) for r in everything)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from trl_zvp.method.rules import auto, grpo, maxrl, ngrpo, zvp
+from trl_zvp.method.rules import grpo, maxrl, ngrpo, zvp
 from trl_zvp.sampling import ties
 from trl_zvp.sampling.prompts import greso, in_turn
 from trl_zvp.user_code import import_function
@@ -20,7 +20,6 @@ CHOICES = {
     "advantage_rule": {
         "zvp": Part(zvp.zvp, "RL-ZVP", "2509.21880", (*zvp.SETTINGS, "zvp_collapse_guard")),
         "grpo": Part(grpo.grpo),
-        "auto": Part(auto.auto, "Right-only"),
         "ngrpo": Part(ngrpo.ngrpo, "NGRPO", "2509.18851"),
         "maxrl": Part(maxrl.maxrl, "MaxRL", "2602.02710"),
     },

@@ -10,7 +10,7 @@ import torch
 from trl import GRPOConfig
 from trl.trainer.utils import get_callable_name
 
-from trl_zvp.choices import CHOICES, METHODS, Method
+from trl_zvp.choices import CHOICES, Method
 from trl_zvp.errors import InputError, require_choice, require_count, require_number
 from trl_zvp.method.rules.zvp import ENTROPY_PEAKS, SHAPINGS
 from trl_zvp.sampling.prompts.greso import P_RANGE
@@ -127,7 +127,6 @@ class MonitoredGRPOConfig(GRPOConfig):
     )
     keep_best: bool = setting(False, "End with the checkpoint that scored best on the held-out data.")
     keep_base_model: bool = setting(False, "Save an adapter's base model in the run, if it exists only in memory.")
-    method: str | None = setting(None, f"One of {', '.join(METHODS)}. Unset: the trainer's own.")
 
     def __post_init__(self) -> None:
         self.validate()
@@ -166,8 +165,6 @@ class MonitoredGRPOConfig(GRPOConfig):
         for name in ("max_sampling_rounds", "fill_after_rounds", "max_rollouts", "greso_min_round_size"):
             if getattr(self, name) is not None:
                 require_count(name, getattr(self, name))
-        if self.method is not None:
-            require_choice("method", self.method, METHODS)
         if callable(self.advantage_rule):
             self.advantage_rule = _RuleName(self.advantage_rule)
         for kind, table in CHOICES.items():
@@ -203,7 +200,6 @@ class MonitoredGRPOConfig(GRPOConfig):
         parts = [part for table in CHOICES.values() for part in table.values() if part not in method.parts]
         unused = tuple(prefix for part in parts for prefix in part.prefixes)
         settings = MonitoredGRPOConfig.own_settings(self) | method._asdict()
-        del settings["method"]  # its three choices say it all
         return {name: value for name, value in settings.items() if not name.startswith(unused)}
 
     def defining_settings(self, method: Method) -> dict[str, Any]:

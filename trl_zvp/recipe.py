@@ -69,8 +69,6 @@ class TaskArguments:
 class RunConfig(ZVPConfig, GRESOConfig):
     """Every method's settings, so that one file runs under any `--method`."""
 
-    method: str | None = field(default=None, init=False)  # the flag is `TaskArguments`'
-
 
 class Recipe(NamedTuple):
     task: TaskArguments
@@ -91,7 +89,7 @@ def parse_recipe(
     kinds = (TaskArguments, RunConfig, ModelConfig)
     hints = {
         name: hint for kind in kinds for name, hint in get_type_hints(kind).items() if name in kind.__dataclass_fields__
-    } | {"method": str}
+    }
     parser = TrlParser(kinds, prog=prog, usage=f"{prog} [--config FILE.yaml] [--SETTING VALUE ...]")
     values, faults = read_config(Path(found.config)) if found.config else {}, []
     environment = values.pop("env", {})

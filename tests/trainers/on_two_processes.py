@@ -39,14 +39,12 @@ CASES = {
     "zvp and greso": (ZVPTrainer, [WRONG, RIGHT, HALVES, MIXED], [0, 1, 2], 6),
     "zvp and fill": (ZVPTrainer, [RIGHT, WRONG, WRONG, WRONG, HALVES, RIGHT], [4, 0, 1], 6),
     "ngrpo": (ZVPTrainer, [RIGHT, HALVES, WRONG], [0, 1, 2], 6),
-    "auto": (ZVPTrainer, [RIGHT, [0, 0, 0, 1], WRONG], [0, 1, 2], 6),
     "greso": (GRESOTrainer, [WRONG, RIGHT, MIXED, HALVES, WRONG, WRONG, WRONG, MIXED, RIGHT], [2, 3, 7], 6),
 }
 CHOICES = {
     "zvp and greso": {"prompt_selection": "greso"},
     "zvp and fill": {"tied_groups": "fill"},
     "ngrpo": {"advantage_rule": "ngrpo"},
-    "auto": {"advantage_rule": "auto"},
 }
 
 # The second process holds only tied groups. With three responses cut off, a single one is left to run.

@@ -33,7 +33,6 @@ UNSCORED = [None] * 4
         ({"tied_groups": "fill", "fill_after_rounds": 9}, [2, 5, 8, 9], 12, "zvp+fill"),
         ({"tied_groups": "fill", "fill_after_rounds": 9, "max_rollouts": 24}, [2, 5, 1, 3], 6, "zvp+fill"),
         ({"tied_groups": "drop", "advantage_rule": "maxrl"}, [2, 5, 8, 9], 12, "maxrl+drop"),
-        ({"tied_groups": "fill", "advantage_rule": "auto"}, [2, 5, 1, 3], 8, "auto+fill"),
     ],
 )
 def test_the_update_is_the_rules_on_the_kept_groups(tmp_path, choices, kept, rolled_out, name):
@@ -44,7 +43,7 @@ def test_the_update_is_the_rules_on_the_kept_groups(tmp_path, choices, kept, rol
     assert (trainer.method, script.generated) == (name, list(range(rolled_out)))
 
 
-@pytest.mark.parametrize("choice", ["prompt_selection: greso", "tied_groups: fill", "method: ngrpo", "method: auto"])
+@pytest.mark.parametrize("choice", ["prompt_selection: greso", "tied_groups: fill", "method: ngrpo"])
 def test_from_yaml_a_resumed_run_is_the_unbroken_run(tmp_path, model_dir, problem_file, choice):
     (tmp_path / "recipe.yaml").write_text(f"{choice}\nreward_funcs: tests.support.even_first_token\nsave_steps: 3")
 

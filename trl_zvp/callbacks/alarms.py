@@ -31,7 +31,7 @@ class Alarms(TrainerCallback):
         papers_formula = (args.zvp_shaping, args.zvp_entropy_peak) == ("asymmetric", "response")
         # Whether the rule may spare a wrong response that ends at once.
         self.rewards_stopping = is_own or (self.shaping and args.zvp_negative_weight > 0 and papers_formula)
-        self._is_zvp, self._is_auto = is_zvp, method.advantage_rule == "auto"
+        self._is_zvp = is_zvp
         self.fired: dict[str, int] = {}  # alarm: the number of updates before it fired
         self._judge, self._updates, self._speaks = judge, 0, args.process_index == 0
         # GRESO skips more and more of the easy prompts, so its reward may fall while the model improves.
@@ -110,7 +110,7 @@ class Alarms(TrainerCallback):
             if (size := logs.get(f"advantage/{name}")) is not None:
                 sizes.append(size)
         grpo, shaped = (sum(sizes) / max(len(sizes), 1) for sizes in self._sizes.values())
-        if 0 < DWARFING_RATIO * grpo < shaped and not self._is_auto:
+        if 0 < DWARFING_RATIO * grpo < shaped:
             self._fire(
                 "shaping_dominates",
                 f"The shaped term ({shaped:.3g} a token) dwarfs GRPO's advantage ({grpo:.3g}), so tied groups drown "
@@ -164,18 +164,6 @@ class Alarms(TrainerCallback):
                 "may be unfinished rather than wrong. Raise max_completion_length."
                 + " Or set mask_truncated_completions=True to leave them out."
                 * (not args.mask_truncated_completions),
-            )
-        scored = recent.select(recent.kinds != GroupKind.UNSCORED)
-        if self._is_auto and (left := int((~scored.decided).sum())) >= max(len(scored) / 4, 1):
-            cure = "Say above which reward a response is right. " + how_to_set("zvp_reward_threshold=VALUE", args)
-            self._fire(
-                "left_to_grpo",
-                f"The method auto has left {left} of the last {len(scored)} groups to GRPO, because "
-                + (
-                    f"their rewards don't show which responses are right. {cure}"
-                    if recent.pays
-                    else f"reward_weights gives no positive weight to {chosen}, which says what is right."
-                ),
             )
         if self.shaping and mixed and mixed + unscored == groups:
             one_sided = how_to_set("zvp_shape_one_sided=True", args)

@@ -77,8 +77,7 @@ class Judge:
             verdicts *= torch.where(verdicts > 0, ~(counted <= 0).any(dim=2), ~(counted > 0).any(dim=2))
         trained = lengths * ~cut_off if settings.mask_truncated_completions else lengths
         options = settings.zvp_shape_one_sided, settings.zvp_collapse_guard
-        pays = bool((self._weights[self.columns] > 0).all())
-        return Rollouts(_sum(stacked), total, lengths, trained, cut_off, verdicts, rewards, *options, pays=pays)
+        return Rollouts(_sum(stacked), total, lengths, trained, cut_off, verdicts, rewards, *options)
 
     def _verdicts(self, name: str, values: Tensor, remember: bool) -> Tensor:
         if (threshold := self._settings.zvp_reward_threshold) is not None:

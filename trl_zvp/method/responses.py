@@ -18,7 +18,3 @@ class Responses:
     entropy: Tensor  # (B, T) of the current policy, in nats, without gradient
     mask: Tensor  # (B, T) 1 at trained tokens
     settings: Any  # the trainer's config
-    # The trainer always gives these three.
-    verdicts: Any = None  # (B,) +1 for right and -1 for wrong, if that is beyond doubt in the whole group, else 0
-    group_verdicts: Any = None  # (B, G)
-    group_grpo: Any = None  # (B, G)

@@ -46,8 +46,6 @@ class Rollouts:
     one_sided: bool = False  # whether a group with one verdict counts as tied even where its rewards differ
     guarded: bool = False  # whether the groups that are `at_risk` go unshaped
     episodes: Sequence[Sequence[Episode]] = ()  # by group
-    pays: bool = True  # whether being right adds to the total, as it doesn't with a weight of 0
-    grpo: torch.Tensor | None = None  # TRL's advantages, in a batch that it has scored
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
@@ -88,12 +86,6 @@ class Rollouts:
         """The side on which RL-ZVP shapes each response: +1, -1 or 0."""
         shaped = (self.kinds == GroupKind.ALL_RIGHT) | (self.kinds == GroupKind.ALL_WRONG)
         return self.verdicts * (shaped & ~(self.at_risk & self.guarded))[:, None]
-
-    @cached_property
-    def decided(self) -> torch.Tensor:
-        """`(groups,)`: whether each response with a reward is right or wrong, and that is what is to be learned."""
-        is_clear = ((self.verdicts != 0) | self.correctness.isnan()).all(dim=1) & ~self.rewards.isinf().any(dim=(1, 2))
-        return is_clear & (self.kinds != GroupKind.UNSCORED) & self.pays
 
     @property
     def right(self) -> torch.Tensor:

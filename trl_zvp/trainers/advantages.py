@@ -48,19 +48,11 @@ class Advantages:
         rollouts, rows, grpo = inputs["rollouts"][0], inputs["row"], inputs["advantages"]
         mask = inputs["completion_mask"] * inputs.get("tool_mask", 1)
         groups = torch.tensor(rows) // rollouts.total.size(1)
-        verdicts = rollouts.verdicts * rollouts.decided[:, None]
-        judged = {
-            "rewards": rollouts.total.flatten()[rows],
-            "group_rewards": rollouts.total[groups],
-            "group_right": rollouts.right[groups],
-            "signs": rollouts.signs.flatten()[rows],
-            "verdicts": verdicts.flatten()[rows],
-            "group_verdicts": verdicts[groups],
-            "group_grpo": rollouts.grpo[groups],
-        }
-        judged = {name: values.to(mask.device) for name, values in judged.items()}
-        batch = Responses(**judged, grpo=grpo, entropy=entropy, mask=mask, settings=self._args)
-        return batch, rollouts.kinds[groups].to(mask.device)
+        judged = rollouts.total.flatten()[rows], rollouts.total[groups], rollouts.right[groups]
+        total, group_total, right, signs, kinds = (
+            x.to(mask.device) for x in (*judged, rollouts.signs.flatten()[rows], rollouts.kinds[groups])
+        )
+        return Responses(total, group_total, right, signs, grpo, entropy, mask, self._args), kinds
 
     def _shaped(self, batch: Responses) -> Tensor:
         """A shape that merely broadcasts would train on in silence."""

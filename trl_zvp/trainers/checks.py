@@ -160,17 +160,3 @@ def warn_of_conflicts(args: Any) -> None:
     }
     for message in filter(conflicts.get, conflicts):
         warnings.warn(message, ZVPWarning, stacklevel=3)
-
-
-def warn_of_narrowed_sampling(args: Any) -> None:
-    """GRPO's advantages sum to 0, which cancels a bias that all samples share. Those of `auto` don't."""
-    plain = {"top_p": (1, None), "top_k": (0, -1, None), "min_p": (0, None), "repetition_penalty": (1, None)}
-    given = vars(args) | (args.generation_kwargs or {})
-    if changed := [name for name, values in plain.items() if given[name] not in values]:
-        warnings.warn(
-            f"With {' and '.join(f'{name}={given[name]}' for name in changed)}, responses don't follow the model's own "
-            "probabilities. The method auto teaches the model that difference again at every update, which can narrow "
-            f"it. Set {' and '.join(f'{name}={plain[name][0]}' for name in changed)} for training.",
-            ZVPWarning,
-            stacklevel=3,
-        )

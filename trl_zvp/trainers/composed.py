@@ -79,7 +79,7 @@ class ComposedTrainer(StoringHooks):
         args.validate()
         args.apply_rollout_budget()
         _leave_open(args)
-        self.choices = METHODS[args.method or self.method].with_settings(args)
+        self.choices = METHODS[self.method].with_settings(args)
         self.method, rule = self.choices.name, self.choices.rule
         given = inspect.signature(GRPOTrainer.__init__).bind(self, model, reward_funcs, args, *rest, **kwargs).arguments
         checks.require_usable_data(given.get("train_dataset"), args, self.choices)
@@ -103,8 +103,6 @@ class ComposedTrainer(StoringHooks):
         self.add_callback(self.alarms)
         if self.alarms.shaping and self.is_world_process_zero():
             checks.warn_of_conflicts(args)
-        if self.choices.advantage_rule == "auto" and self.is_world_process_zero():
-            checks.warn_of_narrowed_sampling(args)
         self.add_callback(self.ledger.deadline)
         self.add_callback(KeepBest)
         if self.choices.has_rounds:

@@ -3,7 +3,6 @@
 import logging
 from collections import defaultdict
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -98,7 +97,6 @@ class TrainingHooks(SamplingHooks):
         self.ledger.observe(sampled, self.model.training)
         kinds = trained.kinds.repeat_interleave(trained.total.size(1)).tolist()
         self._logs["extra"]["group_kind"].extend(GroupKind(kind).label for kind in kinds)
-        trained = replace(trained, grpo=self.accelerator.gather(batch["advantages"]).cpu().view_as(trained.total))
         # Lists, which TRL shuffles and splits along with its tensors.
         return batch | {"row": list(rows), "rollouts": [trained] * len(rows)}
 
