@@ -10,7 +10,7 @@ from benchmarks.study.comparisons import Study
 from benchmarks.study.page import write_page
 from benchmarks.study.plan import LONG, SMALL_TASKS, TASKS, Plan
 
-PARTS = {"search": SMALL_TASKS, "test": (*TASKS, LONG), "rates": SMALL_TASKS, "best": SMALL_TASKS}
+PARTS = {"search": SMALL_TASKS, "test": (*TASKS, LONG), "rates": TASKS, "best": SMALL_TASKS}
 PARTS |= {"collapse": ("collapse",), "page": ()}
 
 if __name__ == "__main__":

@@ -36,12 +36,11 @@ class Study:
     def search(self, task: str) -> None:
         """Each method tries two rates, then the next one beyond its best for as long as that lies at an end."""
         methods, middle = {"grpo": {"method": "grpo"}} | CANDIDATES, self.plan.middle_rate[task]
-        build = functools.partial(trainers.on_small_task, self.plan, task, self._start(task), "validation")
         name, found = f"search/{task}", {label: dict[str, Any]() for label in methods}
         due = [(label, middle * factor) for label in methods for factor in (1, 2)]
         while due:
             trials = {f"{label} at {rate:g}": methods[label] | {"learning_rate": rate} for label, rate in due}
-            self._compare(name, build, trials, self.plan.search_seeds)
+            self._compare(name, self._builder(task, "validation"), trials, self.plan.search_seeds)
             for (label, rate), trial in zip(due, trials, strict=True):
                 runs = [_scores(self.runs / name / folder_name(trial, seed)) for seed in self.plan.search_seeds]
                 found[label][f"{rate:g}"] = {score: round(fmean(run[score] for run in runs), 4) for score in runs[0]}
@@ -53,14 +52,8 @@ class Study:
                     due.append((label, best / 2 if best == rates[0] else best * 2))
 
     def test(self, task: str) -> None:
-        plan, name = self.plan, f"test/{task}"
-        if task == "sums":
-            build, seeds = functools.partial(trainers.on_sums, plan), plan.seeds
-        else:
-            small, length, count = ("maze", 4, plan.side_seeds) if task == LONG else (task, 1, None)
-            build = functools.partial(trainers.on_small_task, plan, small, self._start(small), "test", length)
-            seeds = plan.seeds[:count]
-        comparison = self._compare(name, build, METHODS, seeds, tune=True)
+        name, seeds = f"test/{task}", self.plan.seeds[: self.plan.side_seeds if task == LONG else None]
+        comparison = self._compare(name, self._builder(task, "test"), METHODS, seeds, tune=True)
         methods = {
             label: {"tuned": method["tuned"], "runs": self._runs(name, label, seeds)}
             for label, method in comparison["methods"].items()
@@ -72,8 +65,7 @@ class Study:
         name, seeds = f"rates/{task}", self.plan.seeds[: self.plan.side_seeds]
         rate = read_json(self.results / "test" / f"{task}.json")["methods"]["grpo"]["tuned"]["learning_rate"]
         methods: Methods = {f"{rate * x:g}": {"method": "grpo", "learning_rate": rate * x} for x in RATE_FACTORS}
-        build = functools.partial(trainers.on_small_task, self.plan, task, self._start(task), "reported")
-        self._compare(name, build, methods, seeds)
+        self._compare(name, self._builder(task, "reported"), methods, seeds)
         self._keep(name, {label: self._runs(name, label, seeds) for label in methods})
 
     def best(self, task: str) -> None:
@@ -81,9 +73,8 @@ class Study:
         name, seeds = f"best/{task}", self.plan.later_seeds
         search = read_json(self.results / "search" / f"{task}.json")
         rates = {label: {"learning_rate": float(best_rate(search[label]))} for label in ("grpo", FROZEN)}
-        methods = {label: CANDIDATES.get(label, {}) | rate for label, rate in rates.items()}
-        build = functools.partial(trainers.on_small_task, self.plan, task, self._start(task), "reported")
-        self._compare(name, build, methods, seeds)
+        methods = {label: METHODS[label] | rate for label, rate in rates.items()}
+        self._compare(name, self._builder(task, "reported"), methods, seeds)
         runs = {label: {"tuned": rate, "runs": self._runs(name, label, seeds)} for label, rate in rates.items()}
         self._keep(name, {"methods": runs})
 
@@ -111,12 +102,16 @@ class Study:
             for seed, run in runs.items()
         }
 
-    def _start(self, task: str) -> Path:
+    def _builder(self, task: str, split: str) -> Any:
+        """`split` is "validation", "test", or the half of the test's problems that is "reported"."""
+        if task == "sums":
+            return functools.partial(trainers.on_sums, self.plan, split)
+        task, length = ("maze", 4) if task == LONG else (task, 1)
         if not (model := self.runs / "starts" / task).is_dir():
             starts.pretrain(SMALL_TASKS[task], self.plan.supervised_steps[task], model)
-        return model
+        return functools.partial(trainers.on_small_task, self.plan, task, model, split, length)
 
-    def _compare(self, name: str, build: Any, methods: Any, seeds: Any, **options: Any) -> dict[str, Any]:
+    def _compare(self, name: str, build: Any, methods: Methods, seeds: Any, **options: Any) -> dict[str, Any]:
         return compare(build, methods, seeds, self.runs / name, workers=self.workers, **options)
 
     def _keep(self, name: str, content: Any) -> None:

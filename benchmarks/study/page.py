@@ -19,14 +19,21 @@ def _points(mean: float, low: float, high: float) -> str:
     return text if low <= 0 <= high else f"**{text}**"
 
 
-def _rate(rate: float) -> str:
-    return f"{rate:.1e}".replace("e-0", "e-")
+def _scores(test: verdict.Test, method: str) -> list[str]:
+    """The method, its rate, and each score with its difference from GRPO's."""
+    tuned = test["methods"][method]["tuned"]
+    alpha = f", alpha {tuned['zvp_alpha']:g}" if "zvp_alpha" in tuned else ""
+    row = [f"`{method}`{alpha}", f"{tuned['learning_rate']:.1e}".replace("e-0", "e-")]
+    for score in _SCORES:
+        row.append(f"{fmean(verdict.by_seed(test, method, score).values()):.1%}")
+        row.append("" if method == "grpo" else _points(*verdict.mean_gain([test], method, score)))
+    return row
 
 
 def _overall(results: Path) -> Table:
     yield ["method", "Acc@8 minus GRPO's", "Pass@8 minus GRPO's", "meets the bar"]
     tests = verdict.read_tests(results)
-    for method in METHODS[1:]:
+    for method in list(METHODS)[1:]:
         gains = (verdict.mean_gain([tests[task] for task in TASKS], method, score) for score in _SCORES)
         yield [f"`{method}`", *(_points(*gain) for gain in gains), "yes" if verdict.ships(tests, method) else "no"]
 
@@ -35,23 +42,26 @@ def _tasks(results: Path) -> Table:
     yield ["task", "method", "rate", "Acc@8", "minus GRPO's", "Pass@8", "minus GRPO's", "run, s", "time, s"]
     for task, test in verdict.read_tests(results).items():
         yield [task, "the start", "", f"{test['start']['acc@8']:.1%}", "", f"{test['start']['pass@8']:.1%}", "", "", ""]
-        for method, own in test["methods"].items():
-            row = ["", f"`{method}`", _rate(own["tuned"]["learning_rate"])]
-            row[1] += f", alpha {own['tuned']['zvp_alpha']:g}" if "zvp_alpha" in own["tuned"] else ""
-            for score in _SCORES:
-                row += [f"{fmean(verdict.by_seed(test, method, score).values()):.1%}"]
-                row += ["" if method == "grpo" else _points(*verdict.mean_gain([test], method, score))]
+        for method in test["methods"]:
             whole, time = verdict.curve(test, method, "seconds")[-1], verdict.seconds_to_reach(test, method)
-            yield [*row, f"{whole:.0f}", "never" if time is None else f"{time:.0f}"]
+            yield ["", *_scores(test, method), f"{whole:.0f}", "never" if time is None else f"{time:.0f}"]
 
 
 def _rates(results: Path) -> Table:
-    yield ["task", "GRPO at half its rate", "at its rate", "at twice its rate", "`auto`"]
+    yield ["task", "at half the rate", "at the rate of `compare --tune`", "at twice the rate"]
     tests = verdict.read_tests(results)
-    for task in SMALL_TASKS:
+    for task in TASKS:
         half, twice = read_json(results / "rates" / f"{task}.json").values()
-        runs = half, tests[task]["methods"]["grpo"]["runs"], twice, tests[task]["methods"]["auto"]["runs"]
+        runs = half, tests[task]["methods"]["grpo"]["runs"], twice
         yield [task, *(f"{fmean(each[seed]['acc@8'] for seed in half):.1%}" for each in runs)]
+
+
+def _best(results: Path) -> Table:
+    yield ["task", "method", "rate", "Acc@8", "minus GRPO's", "Pass@8", "minus GRPO's"]
+    for task in SMALL_TASKS:
+        test = read_json(results / "best" / f"{task}.json")
+        for method in test["methods"]:
+            yield [task * (method == "grpo"), *_scores(test, method)]
 
 
 def _candidates(results: Path) -> Table:
@@ -76,7 +86,7 @@ def _collapse(folder: Path) -> Table:
 
 def fill(page: str, results: Path) -> str:
     """The page, with each table as it follows from the files in `results`."""
-    tables = {"overall": _overall(results), "tasks": _tasks(results), "rates": _rates(results)}
+    tables = {"overall": _overall(results), "tasks": _tasks(results), "rates": _rates(results), "best": _best(results)}
     tables |= {"candidates": _candidates(results), "collapse": _collapse(results / "collapse")}
 
     def table(match: re.Match[str]) -> str:

@@ -24,8 +24,8 @@ CANDIDATES: Methods = {
     "halfway+replay": {"advantage_rule": candidates.halfway, "prompt_selection": "replay"},
     "right-only+replay+rest": _RIGHT_ONLY | {"prompt_selection": "replay-rest"},
 }
-FROZEN = "right-only"  # with rewards of 0 and 1, it is the package's `auto`
-METHODS = ("grpo", "zvp", "auto")
+FROZEN = "right-only"  # the candidate that goes on to the test
+METHODS: Methods = {"grpo": {}, "zvp": {}, FROZEN: CANDIDATES[FROZEN]}
 RATE_FACTORS = (0.5, 2)  # of GRPO's tuned rate, as a check on the search
 
 CURES: Methods = {

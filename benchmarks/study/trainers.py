@@ -92,7 +92,7 @@ def on_small_task(plan: Plan, name: str, model: Path, split: str, length: int = 
     return trainer
 
 
-def on_sums(plan: Plan, **settings: Any) -> Any:
+def on_sums(plan: Plan, split: str, **settings: Any) -> Any:
     """LoRA on a pretrained model with its chat template. The answer's turn is begun, to keep it to a few tokens."""
     candidates.register()
     tokenizer = AutoTokenizer.from_pretrained(plan.model)
@@ -110,8 +110,9 @@ def on_sums(plan: Plan, **settings: Any) -> Any:
     train, held_out = arithmetic_problems(1, 2 * plan.sums_problems, chat=True)
     train = train.shuffle(args.seed).take(PROMPTS * plan.sums_updates)
     adapter = LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM")
-    trainer = _Unsaved(plan.model, last_number_reward, args, train.map(begun), held_out.map(begun), peft_config=adapter)
-    if args.seed in plan.seeds:
+    held_out = halves("sums", held_out.map(begun))[REPORTING] if split == "reported" else held_out.map(begun)
+    trainer = _Unsaved(plan.model, last_number_reward, args, train.map(begun), held_out, peft_config=adapter)
+    if split == "test" and args.seed in plan.seeds:
         trainer.add_callback(_Curve(trainer, 4))
     return trainer
 

@@ -1,4 +1,4 @@
-"""What PROTOCOL.md makes of the results: the candidate to freeze, each method's time, and whether `auto` ships."""
+"""What PROTOCOL.md makes of the results: the candidate to freeze, each method's time, and whether it ships."""
 
 import math
 from collections.abc import Iterable

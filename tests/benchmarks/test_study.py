@@ -11,8 +11,7 @@ from benchmarks.study import candidates, comparisons, maze, spelling, verdict
 from benchmarks.study.comparisons import Study, best_rate
 from benchmarks.study.page import fill, write_page
 from benchmarks.study.plan import CANDIDATES, CURES, FROZEN, LONG, METHODS, SMALL_TASKS, TASKS, Plan
-from tests.reference import reference_change
-from tests.support import MIXED, RIGHT, ROOT, WRONG, Script, make_trainer, relative_error, tiny_model, weight_change
+from tests.support import MIXED, RIGHT, ROOT, WRONG, Script, make_trainer
 from trl_zvp.choices import CHOICES
 from trl_zvp.store.files import read_json
 
@@ -25,13 +24,19 @@ def own_table(monkeypatch):
 
 
 def test_a_tiny_study_runs_and_resumes(tmp_path, model_dir, monkeypatch, started):
-    monkeypatch.setattr(comparisons, "METHODS", ("grpo",))
+    monkeypatch.setattr(comparisons, "METHODS", {"grpo": {}})
     monkeypatch.setattr(comparisons, "CURES", {"grpo": {}})
     monkeypatch.setattr(maze, "MAX_TOKENS", 3)
     monkeypatch.setattr("trl_zvp.commands.compare.schedule.write_report", lambda *_: None)
     monkeypatch.setattr("trl_zvp.commands.compare.search._REACH", 0)
     sizes = {"updates": 8, "train_problems": 32, "scored_problems": 4, "seeds": (200,), "side_seeds": 1}
-    sizes |= {"sums_updates": 4, "sums_problems": 2, "collapse_updates": 1, "collapse_seeds": (10,)}
+    sizes |= {
+        "sums_updates": 4,
+        "sums_problems": 2,
+        "collapse_updates": 1,
+        "collapse_seeds": (10,),
+        "later_seeds": (300,),
+    }
     study = Study(Plan({"maze": 4}, model=model_dir, **sizes), tmp_path / "runs", tmp_path, 1)
     for task, updates in (("maze", [0, 8]), ("sums", [1, 2, 3, 4])):
         study.test(task)
@@ -39,6 +44,11 @@ def test_a_tiny_study_runs_and_resumes(tmp_path, model_dir, monkeypatch, started
         assert [point["updates"] for point in curve] == updates and curve[-1]["seconds"] > curve[0]["seconds"]
     study.rates("maze")
     assert list(read_json(tmp_path / "rates" / "maze.json")) == ["0.0001", "0.0004"]
+    shutil.copytree(COMMITTED / "search", tmp_path / "search")
+    comparisons.METHODS[FROZEN] = METHODS[FROZEN]
+    study.best("maze")
+    assert list(read_json(tmp_path / "best" / "maze.json")["methods"][FROZEN]["runs"]) == ["300"]
+    del comparisons.METHODS[FROZEN]
     study.collapse()
     assert list(read_json(tmp_path / "collapse" / "endings.json")["zvp"]) == ["10"]
     started.clear()
@@ -89,12 +99,6 @@ def test_the_rules_on_a_mixed_an_all_wrong_and_an_all_right_group(rule, expected
     torch.testing.assert_close(rule(batch).float(), torch.tensor(expected).float(), atol=1e-4, rtol=0)
 
 
-def test_the_frozen_candidate_is_auto(tmp_path):
-    script = Script([RIGHT, WRONG, MIXED, [0, 0, 0, 1]])
-    expected = reference_change(tiny_model(), script.groups.values(), {"advantage_rule": "auto"})
-    assert relative_error(weight_change(make_trainer(tmp_path, script, **CANDIDATES[FROZEN])), expected) < 1e-3
-
-
 def test_replay_and_rest(tmp_path):
     candidates.register()
     script = Script([RIGHT, [0, 1, 0, 0], WRONG, MIXED])
@@ -112,14 +116,14 @@ def made_up(gains, passes=0.0):
     def runs(accuracies, pass_rate):
         return {"runs": {seed: {"acc@8": value, "pass@8": pass_rate} for seed, value in enumerate(accuracies)}}
 
-    return {"methods": {"grpo": runs([0.0] * len(gains), 0.0), "auto": runs(gains, passes)}}
+    return {"methods": {"grpo": runs([0.0] * len(gains), 0.0), "own": runs(gains, passes)}}
 
 
 def test_the_interval_is_students_for_one_task_and_welchs_for_more():
     a, b = [0.03, 0.05, 0.02, 0.04], [0.01, -0.02, 0.06]
-    assert verdict.mean_gain([made_up(a)], "auto")[1:] == pytest.approx(ttest_rel(a, [0] * 4).confidence_interval())
+    assert verdict.mean_gain([made_up(a)], "own")[1:] == pytest.approx(ttest_rel(a, [0] * 4).confidence_interval())
     of_the_sum = ttest_ind(a, [-x for x in b], equal_var=False).confidence_interval()
-    assert verdict.mean_gain([made_up(a), made_up(b)], "auto")[1:] == pytest.approx([x / 2 for x in of_the_sum])
+    assert verdict.mean_gain([made_up(a), made_up(b)], "own")[1:] == pytest.approx([x / 2 for x in of_the_sum])
 
 
 @pytest.mark.parametrize(
@@ -133,7 +137,7 @@ def test_the_interval_is_students_for_one_task_and_welchs_for_more():
     ],
 )
 def test_each_part_of_the_bar_can_fail(changes, ships):
-    assert verdict.ships(dict.fromkeys([*TASKS, LONG], made_up([0.03, 0.031])) | changes, "auto") is ships
+    assert verdict.ships(dict.fromkeys([*TASKS, LONG], made_up([0.03, 0.031])) | changes, "own") is ships
 
 
 @pytest.mark.parametrize(("scores", "seconds"), [([0, 0.1, 0.5], 15), ([0, 0.1, 0.2], None), ([0.4, 0, 0], 0)])
@@ -141,8 +145,8 @@ def test_the_time_is_where_a_curve_first_reaches_grpos_end(scores, seconds):
     def method(scores):
         return {"runs": {0: {"curve": [{"seconds": 10 * i, "acc@8": score} for i, score in enumerate(scores)]}}}
 
-    test = {"methods": {"grpo": method([0, 0.4, 0.3]), "auto": method(scores)}}
-    assert verdict.seconds_to_reach(test, "auto") == pytest.approx(seconds)
+    test = {"methods": {"grpo": method([0, 0.4, 0.3]), "own": method(scores)}}
+    assert verdict.seconds_to_reach(test, "own") == pytest.approx(seconds)
 
 
 def test_the_committed_results_follow_the_protocol():
@@ -160,7 +164,7 @@ def test_the_committed_results_follow_the_protocol():
 
 def test_the_page_follows_from_the_committed_results(tmp_path):
     page = (ROOT / "docs" / "study.md").read_text()
-    assert page.count("<!-- table: ") == 5 and fill(page, COMMITTED) == page
+    assert page.count("<!-- table: ") == 6 and fill(page, COMMITTED) == page
     shutil.copy(ROOT / "docs" / "study.md", tmp_path)
     write_page(COMMITTED, tmp_path)
     assert (tmp_path / "images" / "study.png").read_bytes().startswith(b"\x89PNG")

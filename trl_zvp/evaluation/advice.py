@@ -33,11 +33,14 @@ def _outlook(rollouts: Rollouts, guarded: bool) -> str:
         return "Few groups tie, so RL-ZVP will train almost as GRPO does. Expect no difference."
     if rollouts.share(GroupKind.ALL_RIGHT) > 0.5:
         return (
-            "Most groups are all right. In our study RL-ZVP was level with GRPO on such data, so expect no difference. "
-            "Harder problems would give more mixed groups."
+            "Most groups are all right. In our study RL-ZVP was level with GRPO on every task, so expect no "
+            "difference. Harder problems would give more mixed groups."
         )
     if rollouts.share(GroupKind.ALL_WRONG) <= 0.5:
-        return "Many groups tie. Expect a small gain at most: `trl-zvp compare` will train both ways and tell."
+        return (
+            "Many groups tie. In our study RL-ZVP was level with GRPO on such data, and `--method grpo` does less work, as "
+            "it skips those groups. `trl-zvp compare` will train both ways and tell."
+        )
     outlook = (
         f"Most groups are all wrong. Try RL-ZVP{' with zvp_collapse_guard=True' * (not guarded)}, and see with "
         "`trl-zvp compare` whether it beats GRPO. Expect a small gain at most: in our study the "
