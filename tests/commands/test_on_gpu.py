@@ -41,7 +41,7 @@ def test_from_check_to_a_scored_model(tmp_path, recipe, problem_file, capfd, wei
     if weights != "all":
         assert main(["export", str(tmp_path / "run"), "--output_dir", str(tmp_path / "merged")]) == 0
     output = "".join(capfd.readouterr())
-    assert "tuned path is off" not in output and "without CUDA graphs" not in output
+    assert "tuned path is off" not in output
 
 
 def test_compare_shares_the_gpu_among_workers(tmp_path, recipe, problem_file):

@@ -44,11 +44,6 @@ def _kernels() -> tuple[str, ...]:
     return "FLASH_ATTENTION", "EFFICIENT_ATTENTION", "MATH"  # not cuDNN's, which is built anew for each shape
 
 
-def without_cudnn() -> Any:
-    """A context for SDPA on changing shapes. It keeps to the user's choice of kernels, if there is one."""
-    return sdpa_kernel([getattr(SDPBackend, name) for name in _kernels()])
-
-
 def packed_attention(
     _module: Any, query: Tensor, key: Tensor, value: Tensor, _mask: Any, *, packed_rows: Rows, **options: Any
 ) -> tuple[Tensor, None]:
@@ -58,7 +53,7 @@ def packed_attention(
     # index_select sums the gradients of a shared prompt, and on a CPU in a fixed order.
     cells = (x[0].transpose(0, 1).to(value.dtype).index_select(0, gather).split(sizes) for x in (query, key, value))
     outputs = []
-    with without_cudnn():
+    with sdpa_kernel([getattr(SDPBackend, name) for name in _kernels()]):
         for bucket, *parts in zip(buckets, *cells, strict=True):
             q, k, v = (part.unflatten(0, bucket.shape).transpose(1, 2) for part in parts)
             output = _causal(q, k, v, options.get("sliding_window"), options["scaling"])

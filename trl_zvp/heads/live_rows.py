@@ -5,22 +5,17 @@ in half precision, because a matrix product may round differently when it has fe
 """
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import DynamicCache
 
-from trl_zvp.heads.attention import without_cudnn
-from trl_zvp.heads.graphs import Decoder, graphed
-from trl_zvp.heads.obstacles import attention_obstacle, graph_obstacle
-
 
 class _LiveRows:
-    def __init__(self, end_ids: Tensor, decoder: Decoder | None) -> None:
-        self._end_ids, self._decoder = end_ids, decoder
-        self._ended: Tensor  # for every row
+    def __init__(self, end_ids: Tensor) -> None:
+        self._end_ids = end_ids
         self._cache: DynamicCache | None = None
         self._live: Tensor  # the rows that the cache holds
         self._spread: Tensor | None = None  # for every row, the computed row whose logits it gets
@@ -38,16 +33,13 @@ class _LiveRows:
             _, self._spread = (ids if mask is None else ids.masked_fill(mask == 0, -1)).unique(
                 dim=0, return_inverse=True
             )
-            self._live, self._end_ids = torch.arange(len(ids), device=ids.device), self._end_ids.to(ids.device)
-            self._ended = torch.zeros_like(self._live, dtype=torch.bool)
+            self._live = torch.arange(len(ids), device=ids.device)
             rows = ids.new_zeros(int(self._spread.max()) + 1).scatter(0, self._spread, self._live)
         else:
-            self._ended |= (ids[:, -1:] == self._end_ids).any(dim=1)
-            if not (self._decoder and self._decoder.holds_rows):
-                going = (~self._ended[self._live]).nonzero()[:, 0]
-                if 0 < len(going) < len(self._live):
-                    cache.reorder_cache(going)
-                    self._live = self._live[going]
+            going = (~torch.isin(ids[self._live, -1], self._end_ids.to(ids.device))).nonzero()[:, 0]
+            if 0 < len(going) < len(self._live):
+                cache.reorder_cache(going)
+                self._live = self._live[going]
             if len(self._live) == len(ids):
                 return None
             rows = self._live
@@ -63,23 +55,13 @@ class _LiveRows:
 
 
 @contextmanager
-def live_rows_only(model: Any, config: Any, alone: bool) -> Iterator[None]:
-    """Within this, `generate` with `config` prefills each prompt once, and drops a row when its response ends.
-
-    A process that is `alone` decodes by CUDA graphs where it can.
-    """
+def live_rows_only(model: Any, config: Any) -> Iterator[None]:
+    """Within this, `generate` with `config` prefills each prompt once, and drops a row when its response ends."""
     drops_out = any(isinstance(m, nn.Dropout) and m.p > 0 and m.training for m in model.modules())
     plain = config.get_generation_mode() in ("sample", "greedy_search")
-    if not plain or config.guidance_scale not in (None, 1) or config.prefill_chunk_size:
-        yield  # these call the model in their own ways
+    if drops_out or not plain or config.guidance_scale not in (None, 1) or config.prefill_chunk_size:
+        yield  # dropout would draw other random numbers, and the others call the model in their own ways
         return
-    with ExitStack() as stack:
-        if not attention_obstacle(model):
-            stack.enter_context(without_cudnn())
-        by_graphs = alone and not graph_obstacle(model)
-        decoder = stack.enter_context(graphed(model, config)) if by_graphs else None
-        if not drops_out:  # on fewer rows it would draw other random numbers
-            rows = _LiveRows(torch.tensor(config.eos_token_id or [], dtype=torch.long), decoder)
-            stack.enter_context(model.register_forward_pre_hook(rows.narrow, with_kwargs=True))
-            stack.enter_context(model.register_forward_hook(rows.widen))
+    rows = _LiveRows(torch.tensor(config.eos_token_id or [], dtype=torch.long))
+    with model.register_forward_pre_hook(rows.narrow, with_kwargs=True), model.register_forward_hook(rows.widen):
         yield

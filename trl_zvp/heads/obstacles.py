@@ -10,7 +10,6 @@ from torch import nn
 
 from trl_zvp.heads.attention import chosen_kernels
 
-GRAPH_DEVICES = ("cuda",)
 _LOGIT_SCALES = ("logit_scale", "logits_scaling", "lm_head_multiplier", "output_multiplier")
 # In these, tokens meet only in attention, and know their place only by the positions that they are given.
 _PLAIN_DECODERS = ("llama", "qwen2", "qwen3", "mistral", "gemma3_text", "gemma3")
@@ -63,17 +62,3 @@ def attention_obstacle(model: Any) -> str | None:
     if "CUDNN_ATTENTION" in kernels and "FLASH_ATTENTION" not in kernels:
         return "SDPA keeps its cuDNN kernel, which would be built anew for each packed shape"
     return None
-
-
-def graph_obstacle(model: Any) -> str | None:
-    """A CUDA graph repeats the backbone's kernels on one GPU, and none of the Python around them."""
-    backbone = model.get_decoder()
-    if {weight.device for weight in backbone.parameters()} != {model.device} or model.device.type not in GRAPH_DEVICES:
-        return "the model is not on one CUDA GPU"
-    if getattr(model, "is_quantized", False) and not getattr(model, "is_loaded_in_4bit", False):
-        return "the model is quantised, and not to bitsandbytes' 4 bits"
-    for module in backbone.modules():
-        for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
-            if not getattr(hook, "__module__", "").startswith(("trl_zvp.", "transformers.", "peft.")):
-                return "a layer has a hook"
-    return attention_obstacle(model)

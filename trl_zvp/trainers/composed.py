@@ -19,7 +19,7 @@ from trl_zvp.choices import METHODS
 from trl_zvp.config import MonitoredGRPOConfig
 from trl_zvp.data.templates import Template
 from trl_zvp.errors import InputError
-from trl_zvp.heads.choice import choose_path
+from trl_zvp.heads.choice import choose_path, sharing_obstacle
 from trl_zvp.method.gains import Gain
 from trl_zvp.method.rollouts import Rollouts
 from trl_zvp.method.scores import mean_scores, tally
@@ -32,7 +32,7 @@ from trl_zvp.trainers import checks
 from trl_zvp.trainers.advantages import Advantages
 from trl_zvp.trainers.batches import InBatches, Limits, rows_that_fit
 from trl_zvp.trainers.description import data_digest
-from trl_zvp.trainers.generation import without_adapter
+from trl_zvp.trainers.generation import Generation, without_adapter
 from trl_zvp.trainers.hooks.storing import StoringHooks
 from trl_zvp.trainers.ledger import Ledger
 
@@ -94,9 +94,9 @@ class ComposedTrainer(StoringHooks):
         self.bare_model = without_adapter(self.model)
         self.path = choose_path(self, self.bare_model, reference)
         self.entropy_backend = "trl" if self.path.head is None else "liger"
-        merges = args.merge_adapter_for_sampling and not self.may_shard
+        merges = args.merge_adapter_for_sampling and not (self.is_fsdp_enabled or self.is_deepspeed_enabled)
         merges = merges and not self.use_vllm and checks.merging_is_lossless(self.model, args)
-        self.generation = replace(self.generation, merges=merges)
+        self.generation = Generation(self.model, not sharing_obstacle(self), merges)
         self.advantages = Advantages(rule, args, functools.partial(self.accelerator.reduce, reduction="sum"))
         self.ledger = Ledger(self.choices, self.judge, args, self.train_dataset)
         self.alarms = self.ledger.alarms

@@ -26,7 +26,6 @@ class Generation:
     drops_rows: bool = False  # whether repeated prompts and finished responses may be left out
     merges: bool = False  # whether training samples with the adapter merged in
     engine: Engine | None = None
-    alone: bool = True  # whether no other process takes part, and nothing shards the weights
 
     @contextmanager
     def savings(self, config: Any, training: bool, has_images: bool) -> Iterator[None]:
@@ -34,5 +33,5 @@ class Generation:
             if self.merges and training:
                 stack.enter_context(adapters.merged(self.model))
             if self.drops_rows and not has_images:
-                stack.enter_context(live_rows_only(without_adapter(self.model), config, self.alone))
+                stack.enter_context(live_rows_only(without_adapter(self.model), config))
             yield

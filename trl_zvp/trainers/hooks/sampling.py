@@ -67,7 +67,7 @@ class SamplingHooks(GRPOTrainer):
         if hasattr(self, "async_loop"):  # a reward's semaphore or client is tied to the first loop that it meets
             self.async_loop: Any = _LOOPS.setdefault(os.getpid(), self.async_loop)
         self.judge = Judge(self.reward_func_names, self.reward_weights, self.args)
-        self.generation = self._plain_generation()
+        self.generation = Generation(self.model)
 
     @classmethod
     def for_scoring(cls, stand_in: Any, model: Any, **arguments: Any) -> "SamplingHooks":
@@ -80,15 +80,7 @@ class SamplingHooks(GRPOTrainer):
     def sample_from(self, model: Any) -> None:
         """Keep the task and the sampling settings, and score another model by them."""
         self.model = self.model_wrapped = model.eval()
-        self.generation = self._plain_generation()
-
-    def _plain_generation(self) -> Generation:
-        alone = self.accelerator.num_processes == 1 and not self.may_shard
-        return Generation(self.model, drops_rows=not sharing_obstacle(self), alone=alone)
-
-    @property
-    def may_shard(self) -> bool:
-        return self.is_fsdp_enabled or self.is_deepspeed_enabled
+        self.generation = Generation(model, drops_rows=not sharing_obstacle(self))
 
     @property
     def text_tokenizer(self) -> Any:
