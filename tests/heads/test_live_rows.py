@@ -60,3 +60,14 @@ def test_a_merged_adapter_samples_without_dropout_and_leaves_the_weights(tmp_pat
     assert 12 not in calls
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert not layer.merged and layer.lora_dropout.default.training
+
+
+@pytest.mark.parametrize(
+    ("changes", "prefills"), [({}, 3), ({"pack_tokens": False}, 12), ({"neftune_noise_alpha": 5.0}, 12)]
+)
+def test_scoring_another_model_keeps_to_the_trainers_settings(tmp_path, changes, prefills):
+    trainer, other, rows = make_trainer(tmp_path, **changes), tiny_model(), []
+    other.model.embed_tokens.register_forward_hook(lambda _, given, __: rows.append(len(given[0])))
+    trainer.sample_from(other)
+    trainer._generate(PROMPTS)
+    assert rows[0] == prefills

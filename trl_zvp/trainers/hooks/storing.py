@@ -154,6 +154,14 @@ class StoringHooks(TrainingHooks):
             self.write_run_record()
             super()._save_checkpoint(model, trial)
 
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        """PEFT turns an adapter that it loads into float32, and the run would go on in another precision."""
+        dtypes = {name: weight.dtype for name, weight in self.model.named_parameters()}
+        super()._load_from_checkpoint(resume_from_checkpoint, model)
+        for name, weight in self.model.named_parameters():
+            if weight.dtype != dtypes.get(name, weight.dtype):
+                weight.data = weight.data.to(dtypes[name])
+
     def _load_best_model(self) -> None:
         """The Trainer doesn't look in the subfolder of a named adapter, and would keep the last weights."""
         checkpoint = self.state.best_model_checkpoint
