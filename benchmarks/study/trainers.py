@@ -104,9 +104,8 @@ def on_sums(plan: Plan, split: str, **settings: Any) -> Any:
 
     own: dict[str, Any] = {"learning_rate": plan.middle_rate["sums"], "max_completion_length": 5, "bf16": False}
     own |= {"max_steps": plan.sums_updates, "logging_steps": max(plan.sums_updates // 4, 1)}
-    args = ZVPConfig(
-        **_COMMON | own | {"per_device_eval_batch_size": 128, "merge_adapter_for_sampling": True} | settings
-    )
+    own |= {"per_device_eval_batch_size": 128, "merge_adapter_for_sampling": True}
+    args = ZVPConfig(**_COMMON | own | settings)
     train, held_out = arithmetic_problems(1, 2 * plan.sums_problems, chat=True)
     train = train.shuffle(args.seed).take(PROMPTS * plan.sums_updates)
     adapter = LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM")

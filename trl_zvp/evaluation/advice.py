@@ -38,8 +38,8 @@ def _outlook(rollouts: Rollouts, guarded: bool) -> str:
         )
     if rollouts.share(GroupKind.ALL_WRONG) <= 0.5:
         return (
-            "Many groups tie. In our study RL-ZVP was level with GRPO on such data, and `--method grpo` does less work, as "
-            "it skips those groups. `trl-zvp compare` will train both ways and tell."
+            "Many groups tie. In our study RL-ZVP was level with GRPO on such data, and `--method grpo` does less "
+            "work, as it skips those groups. `trl-zvp compare` will train both ways and tell."
         )
     outlook = (
         f"Most groups are all wrong. Try RL-ZVP{' with zvp_collapse_guard=True' * (not guarded)}, and see with "
