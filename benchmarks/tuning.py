@@ -54,7 +54,7 @@ def teach_sorting(folder: Path, steps: int = 200) -> None:
 
 def build(task: str, model: Path, rate: float, only_reported: bool, **settings: Any) -> ZVPTrainer:
     args = {"use_cpu": True, "num_generations": 8, "per_device_train_batch_size": 32, "steps_per_generation": 4}
-    args |= {"max_completion_length": maze.MAX_MOVES + 1 if task == "maze" else 10, "per_device_eval_batch_size": 512}
+    args |= {"max_completion_length": maze.MAX_TOKENS if task == "maze" else 10, "per_device_eval_batch_size": 512}
     args |= {"activation_checkpointing": False, "dataloader_pin_memory": False, "bf16": False, "max_steps": 200}
     data, reward = (maze.dataset, maze.correct) if task == "maze" else (digits, sorted_correct)
     held_out = halves(task, data("test", 512))[REPORTING] if only_reported else data("test", 512)

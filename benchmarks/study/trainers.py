@@ -94,7 +94,6 @@ def on_small_task(plan: Plan, name: str, model: Path, split: str, length: int = 
 
 def on_sums(plan: Plan, split: str, **settings: Any) -> Any:
     """LoRA on a pretrained model with its chat template. The answer's turn is begun, to keep it to a few tokens."""
-    candidates.register()
     tokenizer = AutoTokenizer.from_pretrained(plan.model)
 
     def begun(row: dict[str, Any]) -> dict[str, str]:

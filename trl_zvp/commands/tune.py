@@ -159,7 +159,7 @@ def _choose(searches: dict[str, Search], times_as_long: float) -> Record:
     if not sound:
         raise NoVerdictError(f"Every trial failed. The first: {next(iter(trials.values()))['failed']}")
     # A trial whose reward fell was stopped early, perhaps before its score showed the harm.
-    sound = {label: score for label, score in sound.items() if "fell" not in trials[label]["alarms"]} or sound
+    sound = {label: sound[label] for label in sound if searches[label].value(trials[label]) > -math.inf} or sound
     winner = searches[max(sound, key=sound.__getitem__)]
     return {
         "winner": winner.label,
