@@ -22,7 +22,6 @@ def compiled_step(tmp_path, monkeypatch):
         return graph.forward
 
     monkeypatch.setattr(torch, "compile", functools.partial(lambda real, f, **_: real(f, backend=count), torch.compile))
-    monkeypatch.setattr(torch._dynamo.config, "fail_on_recompile_limit_hit", True)
     # The Trainer leaves this behind, which would compile the models of later tests.
     monkeypatch.setenv("ACCELERATE_DYNAMO_BACKEND", "NO")
 
@@ -38,7 +37,8 @@ def compiled_step(tmp_path, monkeypatch):
         assert model.model.layers[0].self_attn.config is model.config
         return list(graphs)
 
-    yield step
+    with torch._dynamo.config.patch(fail_on_recompile_limit_hit=True):  # `monkeypatch` would delete the setting
+        yield step
     torch._dynamo.reset()
 
 
