@@ -132,6 +132,23 @@ def test_it_resumes_and_says_so_when_nothing_beats_the_start(recipe, started, mo
     assert capsys.readouterr().out.splitlines()[-1].startswith("Nothing beat the start.")
 
 
+def test_waiting_saves_the_state_only_when_it_has_changed_or_some_seconds_have_passed(recipe, monkeypatch):
+    def wait(source, methods, state, folder, pool, left):
+        seen, began = [], recipe.now
+        for poll in range(100):
+            recipe.now = began + poll / 5
+            state |= {"winner": "grpo"} if poll == 12 else {}
+            pool.on_wait()
+            if (path := folder / "tuning.json").exists():
+                seen.append((poll, "winner" in json.loads(path.read_text())))
+                path.unlink()
+        assert seen == [(0, False), (12, True), (25, True), (50, True), (75, True)]
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("trl_zvp.commands.tune._search_and_train", wait)
+    assert main(["tune", "--config", "recipe.yaml", "--methods", "grpo", "--hours", "1", "--output_dir", "out"]) == 130
+
+
 def test_bad_input_and_failures(recipe, capsys):
     with pytest.raises(InputError, match=r"needs --hours 0\.0"):
         tune("recipe.yaml", hours=0.001, output_dir="a")

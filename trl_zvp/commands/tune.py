@@ -33,6 +33,7 @@ from trl_zvp.store.writing import sole_writer
 _SEARCH_SHARE = 0.5  # of the hours, at most
 _TRIALS = 6  # that the time is planned for, for each method
 _FEW_UPDATES = 10
+_SAVE_EVERY = 5  # seconds
 
 
 def tune(
@@ -73,11 +74,15 @@ def tune(
         def left() -> float:
             return 3600 * hours - (time.monotonic() - began)
 
+        saved: Record = {}
+
         def tick() -> None:
             progress.postfix[0] = tqdm.format_interval(max(left(), 0))
             progress.update(min(3600 * hours - left(), 3600 * hours) - progress.n)
-            if "plan" in state and "summary" not in state:
-                TUNING.write(folder, state | {"seconds": 3600 * hours - left()})
+            now = state | {"seconds": (3600 * hours - left()) // _SAVE_EVERY * _SAVE_EVERY}
+            if "plan" in state and "summary" not in state and now != saved:
+                TUNING.write(folder, now)
+                saved.update(now)
 
         pool.on_wait = tick
         _start(source, chosen, state, folder, pool, 3600 * hours)
