@@ -9,12 +9,12 @@ from pathlib import Path
 
 import pytest
 import torch
-import trl.trainer.utils
 from huggingface_hub import ModelCard, constants
 from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 from trl import GRPOConfig
+from trl.trainer import grpo_trainer
 
 import trl_zvp
 from tests.hub_server import TOKEN
@@ -108,15 +108,29 @@ def test_flags_and_config_keys(release):
         assert {key for key in keys if keys[key] != now["keys"][config][key]} <= CORRECTED[release]
 
 
+@pytest.fixture
+def rows_by_length(monkeypatch):
+    """The releases ran on a TRL that sorts a batch's rows by length, and dropout's masks follow their order."""
+    shuffle = grpo_trainer.shuffle_sequence_dict
+
+    def shuffle_and_sort(batch):
+        batch = shuffle(batch)
+        order = batch["completion_mask"].sum(dim=1).argsort(stable=True)
+        with monkeypatch.context() as patch:
+            patch.setattr(torch, "randperm", lambda _: order)
+            return shuffle(batch)
+
+    if not hasattr(grpo_trainer, "permute_sequence_dict"):
+        monkeypatch.setattr(grpo_trainer, "shuffle_sequence_dict", shuffle_and_sort)
+
+
 @pytest.mark.parametrize(("release", "run"), pairs(RUNS))
-def test_a_run_resumes_to_the_weights_of_that_release(stored, release, run):
+def test_a_run_resumes_to_the_weights_of_that_release(stored, rows_by_length, release, run):
     expected, at_first = load_file(f"{run}_after_4.safetensors"), load_file(weights_file(run))
     assert max((expected[name] - at_first[name]).abs().max() for name in expected) > 1e-3
     logged = read(f"{run}/checkpoint-2/trainer_state.json")["log_history"]
     make.train(release, run, 4)
-    # The releases ran on a TRL that sorts rows by length. Without that, the adapter's dropout hits other tokens.
-    if run != "lora" or hasattr(trl.trainer.utils, "permute_sequence_dict"):
-        torch.testing.assert_close(load_file(weights_file(run)), expected, rtol=0, atol=1e-4)
+    torch.testing.assert_close(load_file(weights_file(run)), expected, rtol=0, atol=1e-4)
     # A run that started again would reach the same weights, but would log other times.
     assert read(f"{run}/checkpoint-4/trainer_state.json")["log_history"][: len(logged)] == logged
     before, now = read(f"{run}_after_4.json"), read(f"{run}/checkpoint-4/rollout_state.json")
