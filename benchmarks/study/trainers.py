@@ -106,9 +106,10 @@ def on_sums(plan: Plan, split: str, **settings: Any) -> Any:
     own |= {"per_device_eval_batch_size": 128, "merge_adapter_for_sampling": True}
     args = ZVPConfig(**_COMMON | own | settings)
     train, held_out = arithmetic_problems(1, 2 * plan.sums_problems, chat=True)
+    held_out = held_out.map(begun)
     train = train.shuffle(args.seed).take(PROMPTS * plan.sums_updates)
     adapter = LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM")
-    held_out = halves("sums", held_out.map(begun))[REPORTING] if split == "reported" else held_out.map(begun)
+    held_out = halves("sums", held_out)[REPORTING] if split == "reported" else held_out
     trainer = _Unsaved(plan.model, last_number_reward, args, train.map(begun), held_out, peft_config=adapter)
     if split == "test" and args.seed in plan.seeds:
         trainer.add_callback(_Curve(trainer, 4))

@@ -77,9 +77,10 @@ def tune(
         saved: Record = {}
 
         def tick() -> None:
+            spent = time.monotonic() - began
             progress.postfix[0] = tqdm.format_interval(max(left(), 0))
-            progress.update(min(3600 * hours - left(), 3600 * hours) - progress.n)
-            now = state | {"seconds": (3600 * hours - left()) // _SAVE_EVERY * _SAVE_EVERY}
+            progress.update(min(spent, 3600 * hours) - progress.n)
+            now = state | {"seconds": spent // _SAVE_EVERY * _SAVE_EVERY}
             if "plan" in state and "summary" not in state and now != saved:
                 TUNING.write(folder, now)
                 saved.update(now)
