@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from trl_zvp.heads.micro_batches import Cut, Part, Row, chunks, cut_by_tokens
+from trl_zvp.heads.micro_batches import Cut, MicroBatch, ResponseSize, chunks, cut_by_tokens
 from trl_zvp.heads.packing import IGNORED, pack
 from trl_zvp.trainers.skipping import old_passes
 
@@ -62,7 +62,7 @@ def flops(setup: Setup, run: Pass, backward: bool, one_pass_head: bool = False) 
     return ((6 if frozen else 8) * weights + 8 * adapters) * run.tokens + per_head * head + 9 * attention
 
 
-def packed(part: Part) -> Pass:
+def packed(part: MicroBatch) -> Pass:
     """Through the package's own packing. An empty part is the one token that an idle process runs."""
     if not part:
         return Pass(1, 0, 1)
@@ -79,7 +79,7 @@ def packed(part: Part) -> Pass:
     )
 
 
-def padded(part: Part, width: int) -> Pass:
+def padded(part: MicroBatch, width: int) -> Pass:
     """In TRL's favour, attention skips the padding, as FlashAttention does. So does TRL's head on a GPU."""
     return Pass(len(part) * width, sum(r.response for r in part), sum((r.prompt + r.response) ** 2 for r in part))
 
@@ -92,18 +92,18 @@ class Count(NamedTuple):
     micro_batches: int  # that run on a process
 
 
-def _shares(setup: Setup, rows: list[Row]) -> list[Part]:
+def _shares(setup: Setup, rows: list[ResponseSize]) -> list[MicroBatch]:
     return chunks(rows, len(rows) // setup.processes)
 
 
-def _updates(setup: Setup, rows: list[Row]) -> Iterator[tuple[Part, ...]]:
+def _updates(setup: Setup, rows: list[ResponseSize]) -> Iterator[tuple[MicroBatch, ...]]:
     """Each process's rows in each update, after TRL's shuffle."""
     rng = random.Random(0)
     shuffled = [rng.sample(share, len(share)) for share in _shares(setup, rows)]
     return zip(*(chunks(share, setup.per_update // setup.processes) for share in shuffled), strict=True)
 
 
-def stock(setup: Setup, rows: list[Row]) -> Count:
+def stock(setup: Setup, rows: list[ResponseSize]) -> Count:
     """TRL 1.20 sorts an update's rows by length. It pads prompts to the longest that the process has sampled."""
     shares = _shares(setup, rows)
     prompts = [max(row.prompt for row in share) for share in shares]
@@ -119,7 +119,7 @@ def stock(setup: Setup, rows: list[Row]) -> Count:
     return Count(setup.needs_old * sum(map(max, zip(*old, strict=True))), sum(loss), len(loss))
 
 
-def ours(setup: Setup, rows: list[Row]) -> Count:
+def ours(setup: Setup, rows: list[ResponseSize]) -> Count:
     """Through the package's own cutting."""
     old = []
     for share in _shares(setup, rows) if setup.needs_old else ():
@@ -135,7 +135,7 @@ def ours(setup: Setup, rows: list[Row]) -> Count:
     return Count(sum(slowest), loss, len(turns))
 
 
-def draw(setup: Setup, skipped: float, least: int = 4096) -> list[list[Row]]:
+def draw(setup: Setup, skipped: float, least: int = 4096) -> list[list[ResponseSize]]:
     """Rollout batches with `least` responses or more in all. A share of the groups, at random places, is skipped.
 
     Prompts have 60 to 200 tokens. A response's length is log-normal around a quarter of the limit: the prompt and the
@@ -143,16 +143,16 @@ def draw(setup: Setup, skipped: float, least: int = 4096) -> list[list[Row]]:
     """
     rng, count = random.Random(0), math.ceil(least / setup.per_rollout) * setup.per_rollout // setup.group
     left_out = set(random.Random(1).sample(range(count), round(skipped * count)))
-    rows: list[Row] = []
+    rows: list[ResponseSize] = []
     for group in range(count):
         prompt, median = rng.randint(60, 200), setup.limit / 4 * rng.lognormvariate(0, 0.5)
         for _ in range(setup.group):
             length = min(math.ceil(median * rng.lognormvariate(0, 0.5)), setup.limit)
-            rows.append(Row(len(rows), group, prompt, length, group not in left_out))
+            rows.append(ResponseSize(len(rows), group, prompt, length, group not in left_out))
     return chunks(rows, setup.per_rollout)
 
 
-def decoding(rows: list[Row]) -> tuple[int, int, int]:
+def decoding(rows: list[ResponseSize]) -> tuple[int, int, int]:
     """Without vLLM: the steps after the prompts' pass, and the rows that TRL and the package run in them in all."""
     steps = max(row.response for row in rows) - 1
     return steps, steps * len(rows), sum(row.response - 1 for row in rows)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
-from trl_zvp.store.behaviour import behaviour_of, gap
+from trl_zvp.store.fingerprint import fingerprint_of, gap
 from trl_zvp.store.loading import keep_4_bit_layout
 
 FOUR_BITS = {"quantization_config": BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")}
@@ -14,7 +14,7 @@ FOUR_BITS = {"quantization_config": BitsAndBytesConfig(load_in_4bit=True, bnb_4b
 
 def compare(name: str, other: str | None) -> None:
     """Print each way's gap from the float32 model, in nats."""
-    stored = behaviour_of(
+    stored = fingerprint_of(
         AutoModelForCausalLM.from_pretrained(name, dtype="float32"), AutoTokenizer.from_pretrained(name)
     )
     ways: dict[str, tuple[str, dict[str, Any]]] = {kind: (name, {"dtype": kind}) for kind in ("float16", "bfloat16")}

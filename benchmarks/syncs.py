@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, PrinterCallback, Qwen3Config
 
 from benchmarks.characters import character_tokenizer
 from benchmarks.flops import Setup, Shape
-from trl_zvp.heads.micro_batches import Row
+from trl_zvp.heads.micro_batches import ResponseSize
 
 TINY = Shape(layers=1, hidden=16, intermediate=32, heads=2, key_heads=1, head_size=8, vocabulary=128)
 _READS = {"item", "tolist", "numpy", "nonzero", "equal", "unique", "__bool__", "__int__", "__float__", "__index__"}
@@ -45,7 +45,7 @@ class Syncs(TorchFunctionMode):
         return result
 
 
-def tiny_trainer(setup: Setup, rows: list[Row], trainer_class: Any, config_class: Any, **settings: Any) -> Any:
+def tiny_trainer(setup: Setup, rows: list[ResponseSize], trainer_class: Any, config_class: Any, **settings: Any) -> Any:
     """Trains on one rollout batch of these lengths, in which the groups that don't run are all wrong."""
     tokenizer, s = character_tokenizer(), setup.shape
     torch.manual_seed(0)

@@ -13,7 +13,7 @@ from benchmarks import flops, syncs
 from benchmarks.flops import Count, Setup, Shape
 from benchmarks.measure import print_row
 from trl_zvp import ZVPConfig, ZVPTrainer
-from trl_zvp.heads.micro_batches import Row
+from trl_zvp.heads.micro_batches import ResponseSize
 from trl_zvp.recipe import read_config
 
 CONFIGS = Path(__file__).parents[1] / "configs"
@@ -51,7 +51,7 @@ def setup_of(recipe: str, processes: int = 1) -> Setup:
     )
 
 
-def total(count: Callable[[Setup, list[Row]], Count], setup: Setup, skipped: float = 0.0) -> Count:
+def total(count: Callable[[Setup, list[ResponseSize]], Count], setup: Setup, skipped: float = 0.0) -> Count:
     return Count(*map(sum, zip(*(count(setup, rows) for rows in flops.draw(setup, skipped)), strict=True)))
 
 

@@ -14,7 +14,7 @@ from trl_zvp.cli import main
 
 # A module may import only from its own line and those above it.
 LAYERS = """
-errors moved user_code code_digests
+errors moved user_code code_digests patching rounding workers
 store
 method
 sampling
@@ -23,6 +23,7 @@ grading
 data
 task
 heads
+generation
 config
 callbacks
 publishing

@@ -12,7 +12,7 @@ MOVED = {
     "checkpoints": "store.checkpoints",
     "demo": "commands.demo",
     "evaluate": "evaluation.evaluate",
-    "generation": "evaluation.samplers",
+    "generation": "generation.vllm",
     "groups": "method.groups",
     "hub": "publishing.hub",
     "metrics": "method.scores",

@@ -14,7 +14,7 @@ from trl.trainer.utils import get_callable_name
 from trl_zvp.code_digests import code_digest, logic_digest
 from trl_zvp.data.templates import Template
 from trl_zvp.errors import InputError
-from trl_zvp.method.judge import KNOWN_CORRECTNESS_REWARDS
+from trl_zvp.method.classifier import KNOWN_CORRECTNESS_REWARDS
 from trl_zvp.store.files import Record
 from trl_zvp.user_code import import_function, import_path
 
@@ -80,7 +80,7 @@ class Task:
     columns: list[str] | None = None  # of the training data
     end_tokens: list[int] | None = None
     stop_strings: list[str] | None = None
-    rewards_seen: dict[str, list[float]] = field(default_factory=dict)  # `Judge.seen`
+    rewards_seen: dict[str, list[float]] = field(default_factory=dict)  # `GroupClassifier.seen`
     held_out: dict[str, Any] = field(default_factory=dict)  # as arguments of `evaluate_model`
     folder: str = field(default_factory=os.getcwd)  # that paths start from
 

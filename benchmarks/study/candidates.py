@@ -15,7 +15,7 @@ from trl_zvp.method.rollouts import Rollouts
 from trl_zvp.method.rules import row_wise
 from trl_zvp.method.rules.maxrl import maxrl
 from trl_zvp.method.rules.zvp import zvp_advantages
-from trl_zvp.sampling.prompts.in_turn import InTurn, Row
+from trl_zvp.sampling.prompts.in_turn import InTurn, NumberedRow
 
 FLOOR = 0.8  # of the first entropy that is logged
 
@@ -45,7 +45,7 @@ class Resting(InTurn):
         super().__init__(data, settings)
         self._solved: set[int] = set()
 
-    def next_row(self) -> Row:
+    def next_row(self) -> NumberedRow:
         while (row := super().next_row())[0] in self._solved:
             self._solved.remove(row[0])
         return row
@@ -88,7 +88,7 @@ class CandidateTrainer(ZVPTrainer):
                 self._stored[prompt] = group[place], *(x[index, place] for x in (rewards, lengths, cut_off))
             elif sampled.kinds[index] == GroupKind.ALL_WRONG and prompt in self._stored:
                 group[-1], rewards[index, -1], lengths[index, -1], cut_off[index, -1] = self._stored[prompt]
-        return replace(self.judge(rewards, lengths, cut_off), episodes=groups)
+        return replace(self.classifier(rewards, lengths, cut_off), episodes=groups)
 
 
 def register() -> None:

@@ -131,7 +131,7 @@ def test_the_memory_is_that_of_the_worst_step(recipe, tmp_path, monkeypatch):
     right, decoded, trained = trials.Trial.build, [], []
 
     def build(self):
-        trainer, rehearsal = right(self)
+        trainer, profiler = right(self)
 
         def note(_, __, given, output):
             if (cache := given.get("cache", given.get("past_key_values"))) is not None:
@@ -140,7 +140,7 @@ def test_the_memory_is_that_of_the_worst_step(recipe, tmp_path, monkeypatch):
                 trained.append(given["attention_mask"].sum(dim=1).tolist())
 
         trainer.model.register_forward_hook(note, with_kwargs=True)
-        return trainer, rehearsal
+        return trainer, profiler
 
     monkeypatch.setattr(trials.Trial, "build", build)
     batches = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 3, "max_steps": 9, "max_rollouts": 60}

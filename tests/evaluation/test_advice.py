@@ -4,7 +4,7 @@ import torch
 from tests.support import MIXED, RIGHT, WRONG
 from trl_zvp import ZVPConfig
 from trl_zvp.evaluation.advice import advise
-from trl_zvp.method.judge import Judge
+from trl_zvp.method.classifier import GroupClassifier
 
 GUARD, NEEDED = "zvp_collapse_guard=True", "You need the guard"
 
@@ -24,8 +24,8 @@ def test_the_outlook(groups, shortest, said, unsaid):
     rewards = torch.tensor(groups, dtype=torch.float32)
     lengths = torch.full(rewards.shape, 20)
     lengths[0, 0] = shortest
-    judge = Judge(["reward"], torch.ones(1), args := ZVPConfig(use_cpu=True))
-    (advice,) = advise(judge(rewards[..., None], lengths, torch.zeros_like(rewards, dtype=torch.bool)), args)
+    classifier = GroupClassifier(["reward"], torch.ones(1), args := ZVPConfig(use_cpu=True))
+    (advice,) = advise(classifier(rewards[..., None], lengths, torch.zeros_like(rewards, dtype=torch.bool)), args)
     assert [text for text in said + unsaid if text in advice] == said
     args.zvp_collapse_guard = True
-    assert "guard" not in advise(judge(rewards[..., None], lengths, torch.zeros_like(lengths).bool()), args)[0]
+    assert "guard" not in advise(classifier(rewards[..., None], lengths, torch.zeros_like(lengths).bool()), args)[0]

@@ -9,7 +9,7 @@ from peft import LoraConfig, get_peft_model
 from tests.support import EOS, TOKENIZER, flags, tiny_model
 from trl_zvp import InputError, evaluate_model
 from trl_zvp.cli import main
-from trl_zvp.trainers.batches import InBatches
+from trl_zvp.generation.batches import InBatches
 
 SMALL = {"num_samples": 2, "max_completion_length": 6, "batch_size": 4}
 

@@ -16,7 +16,7 @@ from tests.evaluation.test_evaluate import SMALL, samples
 from tests.support import EOS, TOKENIZER, flags, make_trainer, parity, prompts_dataset, settings, tiny_model
 from trl_zvp import InputError, ZVPConfig, ZVPWarning, evaluate_model, probe_model
 from trl_zvp.cli import main
-from trl_zvp.trainers.batches import InBatches
+from trl_zvp.generation.batches import InBatches
 
 
 def save(model, folder):

@@ -14,8 +14,8 @@ from datasets import Dataset
 from tests.support import EOS, ROOT, TOKENIZER, flags, make_trainer
 from trl_zvp import InputError, evaluate_model, load_problems
 from trl_zvp.cli import main
+from trl_zvp.generation.batches import InBatches
 from trl_zvp.publishing.contents import model_files
-from trl_zvp.trainers.batches import InBatches
 
 COUNTDOWN = runpy.run_path(str(ROOT / "examples" / "countdown.py"))
 

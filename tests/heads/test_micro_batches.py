@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from trl_zvp.heads.micro_batches import Row, chunks, cut_by_tokens
+from trl_zvp.heads.micro_batches import ResponseSize, chunks, cut_by_tokens
 from trl_zvp.heads.packing import IGNORED, pack
 
 
@@ -25,7 +25,7 @@ def test_each_running_row_comes_once_within_the_memory_of_the_longest_rows(proce
         size, count, group, shortest = rng.randint(1, 4), rng.randint(1, 5), rng.randint(2, 9), rng.choice([1, 95])
         prompts, share = [rng.randint(2, 50) for _ in range(60)], rng.choice([0, 0.3, 1])
         rows = [
-            Row(i, i // group, prompts[i // group], rng.randint(shortest, 100), rng.random() < share)
+            ResponseSize(i, i // group, prompts[i // group], rng.randint(shortest, 100), rng.random() < share)
             for i in range(size * count * processes)
         ]
         cut = cut_by_tokens(rng.sample(rows, len(rows)), size, processes)
@@ -41,5 +41,5 @@ def test_each_running_row_comes_once_within_the_memory_of_the_longest_rows(proce
 
 
 def test_a_long_row_runs_beside_several_short_ones():
-    rows = [Row(i, i, 1, length) for i, length in enumerate([89, 29, 29, 29])]
+    rows = [ResponseSize(i, i, 1, length) for i, length in enumerate([89, 29, 29, 29])]
     assert sorted(map(sorted, cut_by_tokens(rows, 2, 2)[0])) == [rows[:1], rows[1:]]

@@ -9,9 +9,9 @@ from trl import GRPOConfig, GRPOTrainer
 from tests.support import EOS, MIXED, TOKENIZER, WRONG, Script, make_trainer
 from trl_zvp import InputError, MonitoredGRPOTrainer, ZVPTrainer, evaluate_model, token_html, write_report
 from trl_zvp.cli import main
+from trl_zvp.generation.batches import InBatches
 from trl_zvp.report.comparison import compare
 from trl_zvp.report.runs import read_runs
-from trl_zvp.trainers.batches import InBatches
 
 MARKUP = '<script>alert("x")</script><img src=x>'
 

@@ -129,8 +129,8 @@ def test_greso_needs_fewer_rollouts_over_several_epochs(tmp_path):
     assert logs[1]["greso/p_hard"] == pytest.approx(0.49)
     assert (
         logs[-1]["greso/skipped_prompts"]
-        == trainers[1].ledger.rounds.prompts.epoch * 16
-        + trainers[1].ledger.rounds.prompts.position
+        == trainers[1].tracker.rounds.prompts.epoch * 16
+        + trainers[1].tracker.rounds.prompts.position
         - trainers[1].rollouts / 4
     )
 

@@ -13,9 +13,6 @@ from trl import GRPOConfig, GRPOTrainer
 from tests.support import ROOT, TOKENIZER, Script, make_trainer, prompts_dataset, step_logs
 from trl_zvp import ComposedTrainer, ZVPWarning
 from trl_zvp.trainers import checks
-from trl_zvp.trainers.hooks.sampling import SamplingHooks
-from trl_zvp.trainers.hooks.storing import StoringHooks
-from trl_zvp.trainers.hooks.training import TrainingHooks
 
 # name: its first parameters
 METHODS = {
@@ -115,7 +112,7 @@ def test_accelerates_state_and_the_count_of_gpus(stock):
     assert stock.args._n_gpu == stock.args.n_gpu
 
 
-@pytest.mark.parametrize("hooks", [SamplingHooks, TrainingHooks, StoringHooks, ComposedTrainer])
+@pytest.mark.parametrize("hooks", ComposedTrainer.__mro__[: ComposedTrainer.__mro__.index(GRPOTrainer)])
 def test_no_class_reads_a_name_that_only_a_subclass_defines(stock, hooks):
     """mypy can't tell, as TRL's base class has no types."""
     read, defined = set(), {*dir(stock), *dir(hooks), "async_loop"}

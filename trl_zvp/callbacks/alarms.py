@@ -10,8 +10,8 @@ from trl_zvp.callbacks.falls import RewardFall
 from trl_zvp.callbacks.reward_alarms import about_the_total, how_to_set, may_say_right, reward_faults
 from trl_zvp.choices import CHOICES, Method
 from trl_zvp.errors import ZVPWarning
+from trl_zvp.method.classifier import GroupClassifier
 from trl_zvp.method.groups import GroupKind
-from trl_zvp.method.judge import Judge
 from trl_zvp.method.rollouts import Rollouts
 
 # Groups needed before something that never happened counts as a fault, and before a short run is judged at its end.
@@ -25,7 +25,7 @@ DWARFING_RATIO = 2.0
 class Alarms(TrainerCallback):
     """Sees every rollout batch, whatever `logging_steps` is."""
 
-    def __init__(self, method: Method, judge: Judge, args: Any) -> None:
+    def __init__(self, method: Method, classifier: GroupClassifier, args: Any) -> None:
         is_zvp, is_own = method.advantage_rule == "zvp", method.advantage_rule not in CHOICES["advantage_rule"]
         self.shaping = is_zvp and args.zvp_alpha * (args.zvp_positive_weight + args.zvp_negative_weight) > 0
         papers_formula = (args.zvp_shaping, args.zvp_entropy_peak) == ("asymmetric", "response")
@@ -33,7 +33,7 @@ class Alarms(TrainerCallback):
         self.rewards_stopping = is_own or (self.shaping and args.zvp_negative_weight > 0 and papers_formula)
         self._is_zvp = is_zvp
         self.fired: dict[str, int] = {}  # alarm: the number of updates before it fired
-        self._judge, self._updates, self._speaks = judge, 0, args.process_index == 0
+        self._classifier, self._updates, self._speaks = classifier, 0, args.process_index == 0
         # GRESO skips more and more of the easy prompts, so its reward may fall while the model improves.
         self._args, self._reward = args, RewardFall() if method.prompt_selection == "in_turn" else None
         self._kinds: Counter[int] = Counter()
@@ -41,13 +41,13 @@ class Alarms(TrainerCallback):
         self._recent: deque[Rollouts] = deque(maxlen=EVIDENCE)
         self._start: list[Rollouts] = []
         self._sizes: dict[str, deque[float]] = {name: deque(maxlen=4) for name in ("grpo_abs", "shaped_abs")}
-        if not judge.columns and self._speaks:
-            warnings.warn(about_the_total(judge.names, args), ZVPWarning, stacklevel=3)
+        if not classifier.columns and self._speaks:
+            warnings.warn(about_the_total(classifier.names, args), ZVPWarning, stacklevel=3)
 
     def observe_rewards(self, rollouts: Rollouts) -> None:
         """Take in a batch from training or evaluation."""
         for name, message in reward_faults(
-            rollouts, [value for pair in self._judge.seen.values() for value in pair], self._args
+            rollouts, [value for pair in self._classifier.seen.values() for value in pair], self._args
         ):
             self._fire(name, message)
 
@@ -135,8 +135,8 @@ class Alarms(TrainerCallback):
 
     def _check_groups(self) -> None:
         groups, mixed, unscored = self._kinds.total(), self._kinds[GroupKind.MIXED], self._kinds[GroupKind.UNSCORED]
-        args, chosen = self._args, [self._judge.names[column] for column in self._judge.columns]
-        if groups / 4 <= unscored < groups and not set(may_say_right(self._judge.names)) - set(chosen):
+        args, chosen = self._args, [self._classifier.names[column] for column in self._classifier.columns]
+        if groups / 4 <= unscored < groups and not set(may_say_right(self._classifier.names)) - set(chosen):
             share = f"{unscored / groups:.0%} of the groups"
             self._fire(
                 "unscored", f"{share} get None from {chosen}, so they are never shaped. Check their gold answers."
@@ -145,8 +145,8 @@ class Alarms(TrainerCallback):
             self._fire(
                 "unscored",
                 f"{unscored / groups:.0%} of the groups have no correctness reward, so they are never shaped. If each "
-                f"task has a reward of its own, list those among {self._judge.names}. "
-                + how_to_set(f"zvp_correctness_reward={may_say_right(self._judge.names)}", self._args),
+                f"task has a reward of its own, list those among {self._classifier.names}. "
+                + how_to_set(f"zvp_correctness_reward={may_say_right(self._classifier.names)}", self._args),
             )
         if self._right == mixed == self._kinds[GroupKind.UNDECIDED] == 0:
             self._fire(

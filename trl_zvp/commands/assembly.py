@@ -13,7 +13,7 @@ from trl_zvp.data.templates import settle_template
 from trl_zvp.errors import InputError
 from trl_zvp.evaluation.benchmarks import read_held_out
 from trl_zvp.grading.calls import require_columns
-from trl_zvp.method.judge import correctness_columns
+from trl_zvp.method.classifier import correctness_columns
 from trl_zvp.recipe import Recipe
 from trl_zvp.store.loading import SavedModel
 from trl_zvp.task import ROLES, SETTINGS, Task, code_of

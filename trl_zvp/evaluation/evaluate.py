@@ -21,19 +21,19 @@ from trl_zvp.errors import InputError, ZVPWarning, require_choice, require_count
 from trl_zvp.evaluation.benchmarks import Benchmark, Source, by_name, read_benchmarks
 from trl_zvp.evaluation.regrading import keep_graded, require_same_rewards
 from trl_zvp.evaluation.results import summarise
-from trl_zvp.evaluation.samplers import VLLMEngine
 from trl_zvp.evaluation.scorer import as_samples, build_scorer, judged_again, state_of
 from trl_zvp.evaluation.trained_task import task_for, training_sampling
+from trl_zvp.generation.batches import InBatches, Limits, rows_that_fit
+from trl_zvp.generation.local import Engine, without_adapter
+from trl_zvp.generation.vllm import VLLMEngine
 from trl_zvp.grading.reward import math_reward
 from trl_zvp.store.files import GRADED, RESULTS, Record
 from trl_zvp.store.loading import SavedModel
 from trl_zvp.store.sample_log import SampleLog, stored_benchmarks
 from trl_zvp.store.sampling import Sampling
-from trl_zvp.store.saved_models import fingerprint, saved_update
+from trl_zvp.store.saved_models import saved_update, weights_digest
 from trl_zvp.store.writing import sole_writer
 from trl_zvp.task import JUDGING, REWARDS, ROLES, SETTINGS, Task
-from trl_zvp.trainers.batches import InBatches, Limits, rows_that_fit
-from trl_zvp.trainers.generation import Engine, without_adapter
 from trl_zvp.trainers.hooks.sampling import SamplingHooks, by_itself
 
 logger = logging.getLogger(__name__)
@@ -132,7 +132,7 @@ def evaluate_model(
     if quantization:
         half = {"bnb_4bit_compute_dtype": loading["dtype"].replace("auto", "bfloat16")}
         loading["quantization_config"] = BitsAndBytesConfig.from_dict(half | quantization)
-    settings: Record = {"model": str(Path(model).resolve()) if is_local else model, "weights": fingerprint(model)}
+    settings: Record = {"model": str(Path(model).resolve()) if is_local else model, "weights": weights_digest(model)}
     settings |= {name: given[name] for name in ("model_revision", "chat_template", "seed", "use_vllm")}
     settings |= {"prompt_template": template, "chat_template_kwargs": chat_options, "dtype": dtype}
     settings |= {"quantization": quantization, "base_model": base_model, **asdict(sampling), **_describe(task)}
@@ -169,7 +169,7 @@ def evaluate_model(
         finished = {name: dict(sorted(groups.items())) for name, groups in log.finished().items()}
         judged = judged_again(scorer, [group for groups in finished.values() for group in groups.values()])
         log.rewrite()
-        summary = summarise(finished, judged, log.benchmarks, scorer.judge.is_right_or_wrong(judged))
+        summary = summarise(finished, judged, log.benchmarks, scorer.classifier.is_right_or_wrong(judged))
         RESULTS.write(folder, {"settings": settings, "update": saved_update(Path(model)), **summary})
         return RESULTS.read(folder)
 

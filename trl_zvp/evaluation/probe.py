@@ -21,7 +21,7 @@ from trl_zvp.method.gains import by_problem
 from trl_zvp.method.groups import GroupKind
 from trl_zvp.method.rollouts import Rollouts
 from trl_zvp.store.sampling import Sampling
-from trl_zvp.trainers.checks import require_fitting_data
+from trl_zvp.trainers.data_checks import require_fitting_data
 from trl_zvp.trainers.presets import MonitoredGRPOTrainer
 
 PROBLEMS = 32

@@ -11,12 +11,12 @@ from datasets import Dataset
 from transformers import GenerationConfig, LlamaConfig, LlamaForCausalLM, TrainerState
 
 from trl_zvp.config import MonitoredGRPOConfig
+from trl_zvp.generation.batches import Limits
+from trl_zvp.generation.local import Engine
 from trl_zvp.method.rollouts import Rollouts
 from trl_zvp.store.files import Record
 from trl_zvp.store.sampling import Sampling
 from trl_zvp.task import Task
-from trl_zvp.trainers.batches import Limits
-from trl_zvp.trainers.generation import Engine
 from trl_zvp.trainers.hooks.sampling import SamplingHooks
 
 
@@ -39,8 +39,8 @@ def build_scorer(
     scorer = SamplingHooks.for_scoring(stand_in, model, **arguments)
     weights = task.settings.get("reward_weights") or []
     scorer.reward_weights[: len(weights)] = torch.tensor(weights)
-    scorer.judge.weigh_by(scorer.reward_weights)
-    scorer.judge.seen = task.rewards_seen
+    scorer.classifier.weigh_by(scorer.reward_weights)
+    scorer.classifier.seen = task.rewards_seen
     scorer.generation = replace(scorer.generation, engine=engine)
     return scorer
 
@@ -90,7 +90,7 @@ def judged_again(scorer: SamplingHooks, groups: list[list[Record]]) -> Rollouts:
 
     parts = (rewards, lambda sample: sample["length"], lambda sample: sample["truncated"])
     values, lengths, cut_off = (torch.tensor([list(map(part, group)) for group in groups]) for part in parts)
-    rollouts = scorer.judge(values, lengths, cut_off, remember=False)
+    rollouts = scorer.classifier(values, lengths, cut_off, remember=False)
     _note_verdicts(groups, rollouts)
     return rollouts
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 _FILL = 0.7
 
 
-class Row(NamedTuple):
+class ResponseSize(NamedTuple):
     """One response. `place` is its index in the rollout batch of all processes."""
 
     place: int
@@ -20,11 +20,11 @@ class Row(NamedTuple):
     runs: bool = True  # false where it is skipped
 
 
-Part = list[Row]
-Cut = list[list[Part]]  # for each micro-batch in turn, the rows of each process
+MicroBatch = list[ResponseSize]
+Cut = list[list[MicroBatch]]  # for each micro-batch in turn, the rows of each process
 
 
-def cut_by_tokens(rows: Sequence[Row], size: int, processes: int) -> Cut:
+def cut_by_tokens(rows: Sequence[ResponseSize], size: int, processes: int) -> Cut:
     """Replace micro-batches of `size` rows by as many, with the least work for the slowest process in each.
 
     None takes more memory than `size` of the longest row. Those that aren't needed are empty, and come first.
@@ -39,7 +39,7 @@ def cut_by_tokens(rows: Sequence[Row], size: int, processes: int) -> Cut:
         tries = (_spread(pieces, used * processes, size, room) for used in range(fewest, count + 1))
         choices += itertools.islice(filter(None, tries), 1)
 
-    def turns(parts: list[Part]) -> Cut:
+    def turns(parts: list[MicroBatch]) -> Cut:
         """Processes meet after every micro-batch, so parts of like cost run side by side."""
         return chunks(sorted([[]] * (count * processes - len(parts)) + parts, key=_cost), processes)
 
@@ -51,23 +51,23 @@ def chunks(items: list, size: int) -> list[list]:
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 
-def _tokens(part: Part) -> int:
+def _tokens(part: MicroBatch) -> int:
     """What attention holds, which has a copy of the prompt for each row."""
     return sum(row.prompt + row.response for row in part)
 
 
-def _cost(part: Part) -> int:
+def _cost(part: MicroBatch) -> int:
     """What the linear layers run, which see each prompt once."""
     return sum(row.response for row in part) + sum({row.group: row.prompt for row in part}.values())
 
 
-def _fits(part: Part, size: int, room: float) -> bool:
+def _fits(part: MicroBatch, size: int, room: float) -> bool:
     return len(part) <= size or _tokens(part) <= room
 
 
-def _groups(rows: Part, size: int, room: float) -> list[Part]:
+def _groups(rows: MicroBatch, size: int, room: float) -> list[MicroBatch]:
     """Each group in as few pieces as fit."""
-    pieces: list[Part] = []
+    pieces: list[MicroBatch] = []
     for row in rows:
         if not pieces or pieces[-1][0].group != row.group or not _fits([*pieces[-1], row], size, room):
             pieces.append([])
@@ -75,9 +75,9 @@ def _groups(rows: Part, size: int, room: float) -> list[Part]:
     return pieces
 
 
-def _spread(pieces: list[Part], count: int, size: int, room: float) -> list[Part] | None:
+def _spread(pieces: list[MicroBatch], count: int, size: int, room: float) -> list[MicroBatch] | None:
     """The largest piece first, each into the lightest of `count` parts that has room. `None` if none has."""
-    parts: list[Part] = [[] for _ in range(count)]
+    parts: list[MicroBatch] = [[] for _ in range(count)]
     for piece in sorted(pieces, key=_cost, reverse=True):
         found = next((index for index, part in enumerate(parts) if _fits(part + piece, size, room)), None)
         if found is None:

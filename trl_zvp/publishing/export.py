@@ -12,7 +12,7 @@ from transformers import BitsAndBytesConfig
 
 from trl_zvp.errors import InputError, ZVPWarning, require_choice
 from trl_zvp.publishing import card, scores, usage
-from trl_zvp.store.behaviour import behaviour_of, fixed_tokens, log_probabilities
+from trl_zvp.store.fingerprint import fingerprint_of, fixed_tokens, log_probabilities
 from trl_zvp.store.loading import SavedModel
 from trl_zvp.store.saved_models import model_file, weight_files
 from trl_zvp.store.setup import write_setup
@@ -56,7 +56,7 @@ def export_model(
         tokenizer.save_pretrained(folder)
         if setup:
             own = {"quantization": None, "base": None, "adapter": None, "dtype": dtype}
-            write_setup(folder, setup | own | {"behaviour": behaviour_of(merged, tokenizer)})
+            write_setup(folder, setup | own | {"behaviour": fingerprint_of(merged, tokenizer)})
     note = "These weights are an adapter merged into its base model."
     if loss is not None:
         said = f"Rounding to {dtype} moves the log-probabilities by {loss:.0%} of the adapter's own effect on them."

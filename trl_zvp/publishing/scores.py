@@ -10,7 +10,7 @@ from trl_zvp.publishing import card
 from trl_zvp.store.files import CARD, RESULTS, Record, stored_results
 from trl_zvp.store.sample_log import START_FOLDER, evaluation_settings
 from trl_zvp.store.sampling import Sampling
-from trl_zvp.store.saved_models import fingerprint
+from trl_zvp.store.saved_models import weights_digest
 
 _LOGGED = re.compile(r"eval_(?:(.+)_)?((?:acc|pass)@\d+|mean_reward)")
 
@@ -39,7 +39,7 @@ def logged(history: list[Record], update: int, sampling: Sampling) -> list[Score
 def evaluated(run: Path) -> list[Score]:
     """From each `results.json` in `run` or one folder down that was made from the very weights in `run`."""
     everything, scores = list(stored_results(run)), []
-    weights = fingerprint(str(run)) if everything else None
+    weights = weights_digest(str(run)) if everything else None
     start = RESULTS.read(run / START_FOLDER) if RESULTS.exists(run / START_FOLDER) else None
     for results in (each for each in everything if each["settings"]["weights"] == weights):
         sampling = Sampling.of(results["settings"])
@@ -60,7 +60,7 @@ def _by_problems(results: Record) -> dict[str, Any]:
 def of_folder(run: Path) -> list[Score]:
     """Those on its card, unless something has replaced the weights since, and those of `trl-zvp eval`."""
     record, written = CARD.read(run) if CARD.exists(run) else None, []
-    if record is None or record["weights"] == fingerprint(str(run)):
+    if record is None or record["weights"] == weights_digest(str(run)):
         listed = ModelCard.load(run / "README.md").data.eval_results if (run / "README.md").is_file() else None
         earlier = [[each.dataset_name, each.metric_type, each.metric_value] for each in listed or []]
         written = [Score(*score) for score in (record or {}).get("scores", earlier)]
@@ -103,4 +103,4 @@ def publish(model_card: ModelCard, folder: Path, scores: list[Score]) -> None:
     """Save the card in `folder`, and note which weights its scores belong to."""
     show(model_card, scores)
     model_card.save(folder / "README.md")
-    CARD.write(folder, {"weights": fingerprint(str(folder)) if scores else None, "scores": scores})
+    CARD.write(folder, {"weights": weights_digest(str(folder)) if scores else None, "scores": scores})

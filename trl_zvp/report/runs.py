@@ -12,7 +12,7 @@ from trl_zvp.errors import InputError
 from trl_zvp.store.files import COMMAND, PLAN, RESULTS, RUN, SCORE, TUNING, read_json, stored_results
 from trl_zvp.store.sample_log import START_FOLDER
 from trl_zvp.store.sampling import Sampling
-from trl_zvp.store.saved_models import fingerprint
+from trl_zvp.store.saved_models import weights_digest
 
 _HELD_OUT = re.compile(r"eval_(.*_)?((acc|pass)@\d+|reward)")
 
@@ -59,7 +59,7 @@ class Run:
 
     @cached_property
     def _weights(self) -> str | None:
-        return fingerprint(str(self.folder))
+        return weights_digest(str(self.folder))
 
     def is_current(self, results: dict[str, Any]) -> bool:
         """Whether an evaluation is of the weights that the folder holds now."""

@@ -16,8 +16,8 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase
 from trl.trainer.utils import create_model_from_path
 
 from trl_zvp.errors import InputError, ZVPWarning
-from trl_zvp.store.behaviour import departure
 from trl_zvp.store.files import Record, read_json
+from trl_zvp.store.fingerprint import departure
 from trl_zvp.store.saved_models import KEPT_BASE, model_file, require_model, weights_folder
 from trl_zvp.store.setup import read_setup
 

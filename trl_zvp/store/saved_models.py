@@ -53,7 +53,7 @@ def saved_update(folder: Path) -> int | None:
     return read_json(state)["global_step"] if (state := folder / "trainer_state.json").is_file() else None
 
 
-def fingerprint(model: str) -> str | None:
+def weights_digest(model: str) -> str | None:
     """A digest of a local model's weights, so that results are never credited to other weights at the same path."""
     if not Path(model).is_dir():
         return None

@@ -14,9 +14,7 @@ from packaging.specifiers import SpecifierSet
 from trl_zvp.callbacks.budget import unwrapped
 from trl_zvp.callbacks.reward_alarms import how_to_set
 from trl_zvp.choices import Method
-from trl_zvp.data.context import context_size, require_fit
 from trl_zvp.errors import InputError, ZVPWarning
-from trl_zvp.grading.calls import require_columns
 from trl_zvp.trainers.base_model import Base
 
 TESTED = {"trl": ">=1.16,<1.21", "transformers": ">=5.23,<5.28"}
@@ -50,21 +48,6 @@ def require_usable_data(data: Any, args: Any, method: Method) -> None:
         raise InputError(f"The method {method.name} picks its own prompts, so it doesn't take {what}. ZVPTrainer does.")
 
 
-def require_fitting_data(trainer: Any, source: str, data: Any) -> None:
-    """Before the first rollout: the columns that the rewards need, and prompts that fit the model."""
-    if isinstance(data, dict):
-        for name, part in data.items():
-            require_fitting_data(trainer, f"{source}[{name!r}]", part)
-    if not isinstance(data, Dataset) or not len(data) or trainer.rollout_func:  # that adds columns of its own
-        return
-    for function, name in zip(trainer.reward_funcs, trainer.reward_func_names, strict=True):
-        if not isinstance(function, torch.nn.Module):
-            require_columns(function, name, list(data[0]))
-    if data.format["type"] is None and "prompt" in data.column_names:
-        size, tokenizer = context_size(trainer.model.config), trainer.text_tokenizer
-        require_fit(source, enumerate(data["prompt"][:]), tokenizer, trainer.chat_template_kwargs, size)
-
-
 def require_trainable(model: Any) -> None:
     """With a KL term, TRL's copy of a frozen adapter would let the run end normally, and change nothing."""
     active = set(model.active_adapters) if is_peft_model(model) else None
@@ -72,17 +55,6 @@ def require_trainable(model: Any) -> None:
     if not any(active is None or active & set(name.split(".")) for name in trained):
         hint = " Load it with PeftModel.from_pretrained(..., is_trainable=True)." if active else ""
         raise InputError(f"The {'adapter' if active else 'model'} has no trainable weight, so it can't train.{hint}")
-
-
-def merging_is_lossless(model: Any, args: Any) -> bool:
-    """The change that RL makes to a weight is about as small as half precision's rounding of it."""
-    if is_peft_model(model) and (args.tf32 or any(weight.dtype.itemsize == 2 for weight in model.parameters())):
-        _warn(
-            "merge_adapter_for_sampling is ignored: rounding the merged weights to half precision would hide much of "
-            "the adapter from the sampler. It applies only to float32 weights, without tf32."
-        )
-        return False
-    return True
 
 
 def warn_of_traps(trainer: Any, base: Base | None) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from datasets import Dataset
 
 from trl_zvp.store.files import Record
-from trl_zvp.store.saved_models import fingerprint, model_file
+from trl_zvp.store.saved_models import model_file, weights_digest
 from trl_zvp.task import Task
 
 
@@ -25,5 +25,5 @@ def input_digests(task: Task, data: Any, model: str, revision: str | None) -> Re
     """Of a recipe's inputs, which may move as long as their content stays."""
     config = model_file(model, "adapter_config.json", revision) or model_file(model, "config.json", revision)
     # In the Hub's cache, a file lies in the folder of its commit.
-    weights = fingerprint(model) or (config and config.parent.name)
+    weights = weights_digest(model) or (config and config.parent.name)
     return {"the data": data_digest(data), "the starting model": weights, **task.digests()}

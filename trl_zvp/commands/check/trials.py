@@ -18,7 +18,7 @@ from trl_zvp.commands.check.plan import TIMED_RESPONSES, Plan
 from trl_zvp.errors import InputError
 from trl_zvp.grading.reward import math_reward
 from trl_zvp.recipe import parse_recipe
-from trl_zvp.trainers.hooks.rehearsal import Batch, Rehearsal
+from trl_zvp.trainers.hooks.profiling import ScriptedBatch, StepProfiler
 
 # Nothing is saved, sent or learned.
 _QUIET: dict[str, Any] = {"report_to": "none", "save_strategy": "no", "eval_strategy": "no", "logging_strategy": "no"}
@@ -50,10 +50,10 @@ class Trial:
         args.max_hours = None
         args.max_steps = (steps - 1) * args.num_iterations + 1
 
-    def build(self, stock: bool = False) -> tuple[Any, Rehearsal]:
+    def build(self, stock: bool = False) -> tuple[Any, StepProfiler]:
         set_seed(self.args.seed)  # both trainers must draw the same adapter
         trainer = GRPOTrainer(**self.assembly.arguments()) if stock else self.assembly.trainer()
-        return trainer, Rehearsal(trainer, self.announce)
+        return trainer, StepProfiler(trainer, self.announce)
 
 
 def _on(trainer: Any, event: str, call: Any) -> None:
@@ -62,13 +62,13 @@ def _on(trainer: Any, event: str, call: Any) -> None:
     trainer.add_callback(callback)
 
 
-def _made_up(trainer: Any, prompts: list[list[int]], shortest: int, longest: int) -> Batch:
+def _made_up(trainer: Any, prompts: list[list[int]], shortest: int, longest: int) -> ScriptedBatch:
     """Responses of the prompts' own tokens that end properly, and are right and wrong in turn: all give a gradient."""
     rng, tokens = random.Random(0), [token for prompt in prompts for token in prompt]
     responses = [
         [*rng.choices(tokens, k=rng.randint(shortest, longest) - 1), trainer.eos_token_ids[0]] for _ in prompts
     ]
-    return Batch(prompts, responses, [[float(row % 2)] for row in range(len(prompts))])
+    return ScriptedBatch(prompts, responses, [[float(row % 2)] for row in range(len(prompts))])
 
 
 def _trained(trainer: Any) -> list[torch.nn.Parameter]:
@@ -78,7 +78,7 @@ def _trained(trainer: Any) -> list[torch.nn.Parameter]:
 def memory(flags: Sequence[str], scratch: Path) -> dict[str, Any]:
     """One step on a whole rollout batch of the longest prompts and responses."""
     trial = Trial(flags, scratch)
-    (trainer, rehearsal), args = trial.build(), trial.args
+    (trainer, profiler), args = trial.build(), trial.args
     size, updates, length = args.generation_batch_size, trainer.planned_updates, args.max_completion_length
     budgeted = args.max_rollouts is not None and args.rollouts_in(updates + 1) > args.max_rollouts
     shape = args.per_device_train_batch_size, args.gradient_accumulation_steps, size, args.num_generations
@@ -93,7 +93,7 @@ def memory(flags: Sequence[str], scratch: Path) -> dict[str, Any]:
         getattr(trainer.optimizer, "optimizer", trainer.optimizer).step()  # not through fp16's scaler
         trainer.model.zero_grad()
 
-    def longest_responses(prompts: list[list[int]]) -> Batch:
+    def longest_responses(prompts: list[list[int]]) -> ScriptedBatch:
         batch = _made_up(trainer, prompts, length, length)
         if not (args.use_vllm or args.use_transformers_continuous_batching):  # these take their cache at the start
             _decode_last_token(trainer, max(prompts, key=len) + batch.responses[0][:-1], size)
@@ -105,12 +105,12 @@ def memory(flags: Sequence[str], scratch: Path) -> dict[str, Any]:
         lambda _, given: full.append(torch.is_grad_enabled() and given[0].numel() > length)
     )
     trainer.training_step = lambda *given: step(*given) if sum(full) < 2 else torch.zeros((), device=args.device)
-    rehearsal.script = longest_responses
-    rehearsal.grades = any(isinstance(reward, torch.nn.Module) for reward in trainer.reward_funcs)
+    profiler.script = longest_responses
+    profiler.grades = any(isinstance(reward, torch.nn.Module) for reward in trainer.reward_funcs)
     _on(trainer, "on_train_begin", make_optimizer_state)
     trainer.train()
     peak, capacity = _peak_and_capacity(args.device)
-    facts = {"plan": plan, "device": args.device.type, "prompt": max(map(len, rehearsal.batch.prompts))}
+    facts = {"plan": plan, "device": args.device.type, "prompt": max(map(len, profiler.batch.prompts))}
     return facts | {"peak": peak, "capacity": capacity, "checkpointing": args.activation_checkpointing}
 
 
@@ -157,7 +157,7 @@ def gradient(flags: Sequence[str], scratch: Path, responses: int, ours: Any = No
     trial.shrink(responses, steps=16)  # fp16's scaler may overflow in the first few
     if trial.method.advantage_rule != "zvp":  # in a mixed group, only that one has GRPO's advantages
         trial.args.advantage_rule = "grpo"
-    (trainer, rehearsal), args = trial.build(stock=ours is not None), trial.args
+    (trainer, profiler), args = trial.build(stock=ours is not None), trial.args
     for module in trainer.model.modules():  # `disable_dropout` misses the rates that are plain numbers
         rates = [name for name, x in vars(module).items() if isinstance(x, float) and re.search("drop|jitter", name)]
         vars(module).update(dict.fromkeys(rates, 0.0))
@@ -165,10 +165,10 @@ def gradient(flags: Sequence[str], scratch: Path, responses: int, ours: Any = No
     for weight in _trained(trainer):
         if not weight.any():  # while LoRA's B is zero, so is the gradient of its A
             torch.nn.init.normal_(weight, std=0.01)
-    batches = [Batch(*ours["batch"])] if ours else []
+    batches = [ScriptedBatch(*ours["batch"])] if ours else []
     found: list[torch.Tensor] = []
 
-    def same_batch(prompts: list[list[int]]) -> Batch:
+    def same_batch(prompts: list[list[int]]) -> ScriptedBatch:
         set_seed(0)  # under some losses it matters how TRL shuffles the rows
         ends = [prompt[-(48 + len(prompt) % 16) :] for prompt in prompts]  # quick to score, and still uneven
         batches.append(_made_up(trainer, ends, 8, 48))
@@ -180,7 +180,7 @@ def gradient(flags: Sequence[str], scratch: Path, responses: int, ours: Any = No
         found[:] = [each.flatten()[:: each.numel() // 2**16 | 1].to("cpu", torch.float64) for each in whole]
         trainer.control.should_training_stop = not args.fp16 or all(each.isfinite().all() for each in found)
 
-    rehearsal.script = same_batch
+    profiler.script = same_batch
     _on(trainer, "on_pre_optimizer_step", keep_gradient)
     trainer.train()
     values = torch.cat(found)
@@ -195,16 +195,16 @@ def timing(flags: Sequence[str], scratch: Path, responses: int, stock: bool = Fa
     """A real step, or one `on` a given batch. A tiny step before it pays for compiling kernels and starting graders."""
     trial = Trial(flags, scratch)
     trial.shrink(responses, steps=2)
-    trainer, rehearsal = trial.build(stock)
+    trainer, profiler = trial.build(stock)
     if trial.assembly.task.is_math:  # its worker starts only when a response holds an answer
         math_reward(completions=[r"\boxed{\sqrt{4}}"], solution=["2"])
 
     def choose_batch() -> None:
         if trainer.state.global_step < trial.args.max_steps - 1:
-            rehearsal.script, rehearsal.grades = lambda rows: _made_up(trainer, [p[-4:] for p in rows], 2, 4), not on
+            profiler.script, profiler.grades = lambda rows: _made_up(trainer, [p[-4:] for p in rows], 2, 4), not on
         else:
-            rehearsal.script = (lambda _: Batch(*on)) if on else None
+            profiler.script = (lambda _: ScriptedBatch(*on)) if on else None
 
     _on(trainer, "on_step_begin", choose_batch)
     trainer.train()
-    return {"seconds": rehearsal.seconds, "batch": rehearsal.batch}
+    return {"seconds": profiler.seconds, "batch": profiler.batch}

@@ -21,8 +21,8 @@ from trl_zvp.errors import InputError
 from trl_zvp.evaluation.regrading import require_same_rewards
 from trl_zvp.store.checkpoints import last_whole_checkpoint
 from trl_zvp.store.files import GRADED, SCORE, Record, describe_changes
-from trl_zvp.trainers.checks import require_fitting_data
 from trl_zvp.trainers.composed import ComposedTrainer
+from trl_zvp.trainers.data_checks import require_fitting_data
 from trl_zvp.trainers.description import data_digest
 
 _UNBOUNDED = 10**9  # updates, where the budget is of seconds

@@ -29,12 +29,12 @@ def score(built: Built, seed: int, folder: Path) -> Record:
     """Means over the data sets. Methods with one seed draw the same random numbers."""
     trainer, began = built.trainer, time.monotonic()
     # Neither the rewards that a run has seen, nor how far it came, may change how it is scored.
-    state, trainer.judge.seen = trainer.state, {}
+    state, trainer.classifier.seen = trainer.state, {}
     state.global_step = state.max_steps = state.global_step or max(trainer.planned_updates, 1)
     set_seed(seed)
     results = [trainer.sample_groups(data) for data in built.held_out.values()]
     seconds, joined = time.monotonic() - began, Rollouts.join(results)
-    binary = trainer.judge.is_right_or_wrong(joined)
+    binary = trainer.classifier.is_right_or_wrong(joined)
     problems = [by_problem(rollouts, binary) for rollouts in results]
     if any(set(each["reward"]) == {None} for each in problems):
         raise InputError("The rewards gave None for every held-out problem.")

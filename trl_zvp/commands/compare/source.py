@@ -19,7 +19,7 @@ from trl_zvp.evaluation.benchmarks import read_held_out
 from trl_zvp.recipe import Recipe, parse_recipe
 from trl_zvp.recipe_keys import unknown
 from trl_zvp.store.files import Record
-from trl_zvp.store.saved_models import fingerprint
+from trl_zvp.store.saved_models import weights_digest
 from trl_zvp.trainers.composed import ComposedTrainer
 
 NO_HELD_OUT = (
@@ -125,7 +125,7 @@ def _describe(trainer: ComposedTrainer) -> Record:
     description, name = trainer.setup | trainer.task.digests(), trainer.model.config.name_or_path
     description["the reward code"] += ["built in"] * (len(trainer.reward_funcs) - len(trainer.task.reward_names))
     del description["model"]
-    return description | {"the starting model": fingerprint(name) if name and Path(name).is_dir() else name}
+    return description | {"the starting model": weights_digest(name) if name and Path(name).is_dir() else name}
 
 
 def halves(name: str, data: Any) -> tuple[Dataset, Dataset]:

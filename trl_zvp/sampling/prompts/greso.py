@@ -6,7 +6,7 @@ from typing import Any
 
 from trl_zvp.method.groups import GroupKind
 from trl_zvp.method.rollouts import Rollouts
-from trl_zvp.sampling.prompts.in_turn import InTurn, Row
+from trl_zvp.sampling.prompts.in_turn import InTurn, NumberedRow
 
 LEAST_EXPLORATION = 0.01
 P_RANGE = (0.05, 0.95)
@@ -27,7 +27,7 @@ class Skipping(InTurn):
         run = self.runs.get(row, 0)
         return 1 - max((self.p_easy if run > 0 else self.p_hard) ** abs(run), LEAST_EXPLORATION)
 
-    def next_row(self) -> Row:
+    def next_row(self) -> NumberedRow:
         # Ends, because no prompt is skipped more than 99 times in 100.
         while True:
             epoch, (row, example) = self.epoch, super().next_row()

@@ -10,7 +10,7 @@ import torch
 from trl_zvp.errors import InputError
 from trl_zvp.method.rollouts import Rollouts
 
-Row = tuple[int, dict[str, Any]]  # a number that is the same in every epoch, and the example
+NumberedRow = tuple[int, dict[str, Any]]  # a number that is the same in every epoch, and the example
 
 
 class InTurn:
@@ -24,7 +24,7 @@ class InTurn:
         self.size = len(data) if isinstance(data, Sized) else None
         self._seek(0, 0)
 
-    def next_row(self) -> Row:
+    def next_row(self) -> NumberedRow:
         row, self.position = self._upcoming, self.position + 1
         self._advance()
         return row
@@ -62,13 +62,13 @@ class InTurn:
 
     def _advance(self) -> None:
         if upcoming := next(self._rows, None):
-            self._upcoming: Row = upcoming
+            self._upcoming: NumberedRow = upcoming
         elif self.position == 0:
             raise InputError("train_dataset has no rows. A stream must give them again in each epoch.")
         else:
             self._seek(self.epoch + 1, 0)
 
-    def _epoch_from(self, epoch: int, position: int) -> Iterator[Row]:
+    def _epoch_from(self, epoch: int, position: int) -> Iterator[NumberedRow]:
         seed, shuffles = self.settings.seed, self.settings.shuffle_dataset
         if self.size is None:
             stream = self._data.shuffle(seed=seed) if shuffles else self._data.map()  # a copy, with its own epoch

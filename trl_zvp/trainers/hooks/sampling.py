@@ -16,30 +16,18 @@ from accelerate.utils import gather_object
 from trl import GRPOTrainer
 from trl.trainer.utils import is_async_callable
 
+from trl_zvp.generation.local import Generation, merging_is_lossless
 from trl_zvp.grading.calls import checked
 from trl_zvp.grading.extract import opens_think
 from trl_zvp.heads.choice import sharing_obstacle
 from trl_zvp.heads.micro_batches import chunks
-from trl_zvp.method.judge import Judge
+from trl_zvp.method.classifier import GroupClassifier
 from trl_zvp.method.rollouts import Episode, Rollouts
-from trl_zvp.trainers.generation import Generation
+from trl_zvp.patching import patched
 from trl_zvp.trainers.hooks.replay import take_row
 
 Examples = list[dict[str, Any]]
 _LOOPS: dict[int, Any] = {}  # by process
-
-
-@contextmanager
-def answering(trainer: Any, **values: Any) -> Iterator[None]:
-    """Give the instance these attributes for the length of one call of TRL's, which offers no other way in."""
-    own = {name: vars(trainer)[name] for name in values if name in vars(trainer)}
-    vars(trainer).update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            delattr(trainer, name)
-        vars(trainer).update(own)
 
 
 @contextmanager
@@ -66,8 +54,10 @@ class SamplingHooks(GRPOTrainer):
         super().__init__(model, list(reward_funcs) if isinstance(reward_funcs, list) else reward_funcs, *args, **kwargs)
         if hasattr(self, "async_loop"):  # a reward's semaphore or client is tied to the first loop that it meets
             self.async_loop: Any = _LOOPS.setdefault(os.getpid(), self.async_loop)
-        self.judge = Judge(self.reward_func_names, self.reward_weights, self.args)
-        self.generation = Generation(self.model)
+        self.classifier = GroupClassifier(self.reward_func_names, self.reward_weights, self.args)
+        merges = self.args.merge_adapter_for_sampling and not (self.is_fsdp_enabled or self.is_deepspeed_enabled)
+        merges = merges and not self.use_vllm and merging_is_lossless(self.model, self.args)
+        self.generation = Generation(self.model, not sharing_obstacle(self), merges)
 
     @classmethod
     def for_scoring(cls, stand_in: Any, model: Any, **arguments: Any) -> "SamplingHooks":
@@ -112,7 +102,7 @@ class SamplingHooks(GRPOTrainer):
 
         # TRL sets up the environments and tools at the start of this method, and nowhere else.
         try:
-            with answering(self, _generate=sample_and_leave):
+            with patched(self, _generate=sample_and_leave):
                 super()._generate_and_score_completions(examples)
         except _Sampled as sampled:
             self._pending_extra_logs.clear()
@@ -144,8 +134,10 @@ class SamplingHooks(GRPOTrainer):
         endings = {*self.end_tokens, self._tokenizer.pad_token_id}
         lengths = torch.tensor([episode.length for episode in episodes]).view(-1, size)
         cut_off = torch.tensor([episode.token_ids[-1] not in endings for episode in episodes]).view(-1, size)
-        self.judge.weigh_by(self.reward_weights)
-        rollouts = self.judge(rewards.cpu().unflatten(0, (-1, size)), lengths, cut_off, remember=self.model.training)
+        self.classifier.weigh_by(self.reward_weights)
+        rollouts = self.classifier(
+            rewards.cpu().unflatten(0, (-1, size)), lengths, cut_off, remember=self.model.training
+        )
         return replace(rollouts, episodes=chunks(episodes, size))
 
     def grade(self, examples: Examples, completions: list[Any], prompt_ids: list[Any], responses: list[Any]) -> Any:
@@ -159,7 +151,7 @@ class SamplingHooks(GRPOTrainer):
     def _checked_rewards(self, grade: Any, examples: Examples, prompts: Any, completions: Any, *ids: Any) -> Any:
         named = zip(self.reward_funcs, self.reward_func_names, strict=True)
         functions = [f if isinstance(f, torch.nn.Module) else checked(f, n, is_async_callable(f)) for f, n in named]
-        with answering(self, reward_funcs=functions):
+        with patched(self, reward_funcs=functions):
             return grade(self._noting_open_thoughts(examples, *ids), prompts, completions, ids[1])
 
     def _noting_open_thoughts(self, examples: Examples, prompts: list[Any], responses: list[Any]) -> Examples:

@@ -14,24 +14,20 @@ from trl import GRPOTrainer, is_conversational
 from trl_zvp.choices import Method
 from trl_zvp.config import LENGTH
 from trl_zvp.data.templates import infer_template
-from trl_zvp.errors import InputError
-from trl_zvp.heads.choice import is_partitioned
+from trl_zvp.patching import patched
 from trl_zvp.publishing import card, contents, hub, scores, usage
-from trl_zvp.store.behaviour import behaviour_of, departure
-from trl_zvp.store.files import ROLLOUT_STATE, RUN, Record
+from trl_zvp.store.files import RUN, Record
+from trl_zvp.store.fingerprint import fingerprint_of
 from trl_zvp.store.sampling import Sampling
-from trl_zvp.store.saved_models import weights_folder
-from trl_zvp.store.setup import read_setup, write_setup
+from trl_zvp.store.setup import write_setup
 from trl_zvp.store.writing import naming_a_full_disk
 from trl_zvp.task import SETTINGS, Code, Task
-from trl_zvp.trainers import checks
 from trl_zvp.trainers.base_model import Base
 from trl_zvp.trainers.description import data_digest
-from trl_zvp.trainers.hooks.sampling import answering
-from trl_zvp.trainers.hooks.training import TrainingHooks
+from trl_zvp.trainers.hooks.resuming import ResumingHooks
 
 
-class StoringHooks(TrainingHooks):
+class StoringHooks(ResumingHooks):
     """Whoever builds it hands it the method, and the rewards, tools and environments as the user gave them."""
 
     choices: Method
@@ -63,11 +59,6 @@ class StoringHooks(TrainingHooks):
         return Base.of(self.model, (self.args.model_init_kwargs or {}).get("revision"))
 
     @property
-    def _is_sharded(self) -> bool:
-        """One process can't run such a model by itself."""
-        return self.is_fsdp_enabled or is_partitioned(self)
-
-    @property
     def trained_task(self) -> Task:
         """With what only the trainer knows: the end tokens, the rewards seen, and weights that a callback changed."""
         weights = [float(f"{weight:.7g}") for weight in self.reward_weights.tolist()]
@@ -77,7 +68,7 @@ class StoringHooks(TrainingHooks):
             settings=self.task.settings | {"reward_weights": weights},
             end_tokens=self.end_tokens,
             stop_strings=[stops] if isinstance(stops, str) else stops,
-            rewards_seen=self.judge.seen,
+            rewards_seen=self.classifier.seen,
         )
 
     @cached_property
@@ -113,12 +104,12 @@ class StoringHooks(TrainingHooks):
     def write_run_record(self) -> None:
         # A finished run that is resumed trains on nothing, and keeps the record that it has.
         run, samples = Path(self.args.output_dir), self.token_samples()
-        if self.args.should_save and (self.ledger.has_sampled or not RUN.exists(run)):
-            earlier = RUN.read(run).get("alarms", {}) if self.ledger.is_resumed and RUN.exists(run) else {}
+        if self.args.should_save and (self.tracker.has_sampled or not RUN.exists(run)):
+            earlier = RUN.read(run).get("alarms", {}) if self.tracker.is_resumed and RUN.exists(run) else {}
             length = {name: getattr(self.args, name) for name in LENGTH}
             record = {"method": self.choices.name, "settings": self.args.settings_of(self.choices), "samples": samples}
             record |= {"held_out": self._held_out_digests, "sampling": asdict(Sampling.of(vars(self.args)))}
-            RUN.write(run, record | {"setup": self.setup | length, "alarms": self.ledger.alarms.fired | earlier})
+            RUN.write(run, record | {"setup": self.setup | length, "alarms": self.tracker.alarms.fired | earlier})
 
     def _setup_record(self) -> Record:
         is_quantised = getattr(self.model, "quantization_method", None) == "bitsandbytes"
@@ -142,7 +133,7 @@ class StoringHooks(TrainingHooks):
         with naming_a_full_disk(str(folder)):
             if self.args.should_save:
                 setup = self._setup_record()
-                setup["behaviour"] = None if self._is_sharded else behaviour_of(self.model, self.text_tokenizer)
+                setup["behaviour"] = None if self._is_sharded else fingerprint_of(self.model, self.text_tokenizer)
                 if self.base:
                     keep, place = self.args.keep_base_model, run if folder.parent == run else folder
                     setup["base"], setup["local"]["base"] = self.base.record(self.model, place, keep)
@@ -153,40 +144,6 @@ class StoringHooks(TrainingHooks):
         with naming_a_full_disk(self.args.output_dir):
             self.write_run_record()
             super()._save_checkpoint(model, trial)
-
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        """PEFT turns an adapter that it loads into float32, and the run would go on in another precision."""
-        dtypes = {name: weight.dtype for name, weight in self.model.named_parameters()}
-        super()._load_from_checkpoint(resume_from_checkpoint, model)
-        for name, weight in self.model.named_parameters():
-            if weight.dtype != dtypes.get(name, weight.dtype):
-                weight.data = weight.data.to(dtypes[name])
-
-    def _load_best_model(self) -> None:
-        """The Trainer doesn't look in the subfolder of a named adapter, and would keep the last weights."""
-        checkpoint = self.state.best_model_checkpoint
-        with answering(self.state, best_model_checkpoint=str(weights_folder(Path(checkpoint)))):
-            super()._load_best_model()
-
-    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        super()._save_optimizer_and_scheduler(output_dir)
-        if self.args.should_save:
-            ROLLOUT_STATE.write(Path(output_dir), self.ledger.state())
-
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        super()._load_optimizer_and_scheduler(checkpoint)
-        if checkpoint is not None:
-            state = ROLLOUT_STATE.read(Path(checkpoint)) if ROLLOUT_STATE.exists(Path(checkpoint)) else {}
-            self.ledger.restore(state, self.state.global_step)
-            self.ledger.deadline.resume(state, self.args, self.state, self.lr_scheduler)
-            checks.warn_of_a_half_used_batch(self.args, self.state)
-            checks.warn_of_a_rising_rate(self.lr_scheduler, self.state)
-            stored = None if self._is_sharded else read_setup(checkpoint).get("behaviour")
-            if how := departure(self.model, stored):
-                raise InputError(
-                    f"With {checkpoint} loaded, this is not the model that was trained: {how}. Resume on the same "
-                    "base model. keep_base_model=True saves one that a script makes in memory."
-                )
 
     def _logged_scores(self) -> list[scores.Score]:
         return scores.logged(self.state.log_history, self._update, Sampling.of(vars(self.args)))
@@ -220,7 +177,7 @@ class StoringHooks(TrainingHooks):
         folder, run = Path(output_dir or self.args.output_dir), Path(self.args.output_dir)
         super().save_model(output_dir, _internal_call)
         if not _internal_call:
-            with answering(self.args, output_dir=str(folder)):  # TRL writes it nowhere else
+            with patched(self.args, output_dir=str(folder)):  # TRL writes it nowhere else
                 self.create_model_card(model_name=Path(self.args.hub_model_id or folder).name)
         elif self.args.should_save and folder != run and (run / "README.md").is_file():
             scores.publish(ModelCard.load(run / "README.md"), folder, self._logged_scores())

@@ -1,6 +1,7 @@
 """From judged groups to an update."""
 
 import logging
+import math
 from collections import defaultdict
 from contextlib import ExitStack
 from typing import Any
@@ -12,17 +13,18 @@ from trl.models.utils import disable_gradient_checkpointing
 from trl.trainer.utils import nanstd
 
 from trl_zvp.errors import InputError, SamplingLimitError
-from trl_zvp.heads import adapters
+from trl_zvp.generation import adapters
 from trl_zvp.heads.forward import ScoringPath
 from trl_zvp.method.groups import GroupKind
 from trl_zvp.method.rollouts import Rollouts
+from trl_zvp.patching import patched
 from trl_zvp.sampling.rounds import BudgetSpent, Rounds
 from trl_zvp.trainers import skipping
 from trl_zvp.trainers.advantages import Advantages
-from trl_zvp.trainers.dealing import Share, deal
 from trl_zvp.trainers.hooks.replay import as_generated
-from trl_zvp.trainers.hooks.sampling import Examples, SamplingHooks, answering
-from trl_zvp.trainers.ledger import Ledger
+from trl_zvp.trainers.hooks.sampling import Examples, SamplingHooks
+from trl_zvp.trainers.rebatching import Share, rebatch
+from trl_zvp.trainers.tracker import RolloutTracker
 
 logger = logging.getLogger(__name__)
 
@@ -30,10 +32,19 @@ logger = logging.getLogger(__name__)
 class TrainingHooks(SamplingHooks):
     """Whoever builds it hands it these parts."""
 
-    ledger: Ledger
+    tracker: RolloutTracker
     advantages: Advantages
     path: ScoringPath
     _buffered_inputs: Any
+
+    @property
+    def planned_updates(self) -> int:
+        """The length of a call of `train`."""
+        if self.args.max_steps > 0:
+            return self.args.max_steps
+        batches = len(self.train_dataset) * self.num_generations // self.args.generation_batch_size
+        micro_steps = batches * self.args.steps_per_generation * self.num_iterations
+        return math.ceil(self.args.num_train_epochs * math.ceil(micro_steps / self.args.gradient_accumulation_steps))
 
     def record(self, metrics: dict[str, float], replace: bool = False) -> None:
         """Add to the values that the next log entry averages."""
@@ -42,7 +53,7 @@ class TrainingHooks(SamplingHooks):
             lists[name] = [value] if replace else [*lists[name], value]
 
     def budget_spent(self) -> float:
-        return self.ledger.budget_spent(self._step)
+        return self.tracker.budget_spent(self._step)
 
     def forget_evaluation(self) -> None:
         self._metrics["eval"].clear()
@@ -88,13 +99,13 @@ class TrainingHooks(SamplingHooks):
     def _score(self, inputs: Examples, **once_graded: Any) -> dict[str, Any]:
         """`once_graded` replaces attributes only then, since a rollout function or a reward may use them too."""
         rows = range(self.accelerator.process_index * len(inputs), (self.accelerator.process_index + 1) * len(inputs))
-        if self.model.training and self.ledger.rounds:
-            batch, sampled, trained = self._score_in_rounds(self.ledger.rounds, rows, once_graded)
+        if self.model.training and self.tracker.rounds:
+            batch, sampled, trained = self._score_in_rounds(self.tracker.rounds, rows, once_graded)
         else:
             batch, trained = self._score_at_once(inputs, once_graded)
             sampled = trained
         self.record(sampled.metrics())
-        self.ledger.observe(sampled, self.model.training)
+        self.tracker.observe(sampled, self.model.training)
         kinds = trained.kinds.repeat_interleave(trained.total.size(1)).tolist()
         self._logs["extra"]["group_kind"].extend(GroupKind(kind).label for kind in kinds)
         # Lists, which TRL shuffles and splits along with its tensors.
@@ -106,15 +117,15 @@ class TrainingHooks(SamplingHooks):
         def sample(prompts: list[Any]) -> Any:
             generated = generate(prompts)
             judged.append(self._judged(inputs, prompts, generated, grade, whole=False))
-            stack.enter_context(answering(self, **once_graded))
+            stack.enter_context(patched(self, **once_graded))
             return generated
 
         with ExitStack() as stack:
             stack.enter_context(
-                answering(self, _generate=sample, _calculate_rewards=lambda *_: self._flat_rewards(judged[0]))
+                patched(self, _generate=sample, _calculate_rewards=lambda *_: self._flat_rewards(judged[0]))
             )
             batch = super()._generate_and_score_completions(inputs)
-        return batch, self.ledger.count(judged[0]) if self.model.training else judged[0]
+        return batch, self.tracker.count(judged[0]) if self.model.training else judged[0]
 
     def _score_in_rounds(
         self, rounds: Rounds, rows: range, once_graded: dict[str, Any]
@@ -122,7 +133,7 @@ class TrainingHooks(SamplingHooks):
         """Fill the batch, then let TRL score the kept episodes as if it had just generated and graded them."""
         try:
             sampled, groups, metrics = rounds.fill(
-                lambda examples: self.ledger.count(self.roll_out(self.responses_to(examples))), self.ledger.rollouts
+                lambda examples: self.tracker.count(self.roll_out(self.responses_to(examples))), self.tracker.rollouts
             )
         except SamplingLimitError:
             self._save_checkpoint(self.model_wrapped, trial=None)
@@ -134,7 +145,7 @@ class TrainingHooks(SamplingHooks):
         local = kept[rows.start : rows.stop]
         for column in {column for episode in kept for column in episode.logged}:
             self._pending_extra_logs[column] = [episode.logged.get(column) for episode in local]
-        with answering(
+        with patched(
             self,
             _generate=lambda _: as_generated(local),
             _calculate_rewards=lambda *_: self._flat_rewards(trained),
@@ -171,7 +182,7 @@ class TrainingHooks(SamplingHooks):
         # Dropout's masks follow the order of the tokens. Where a new cut gains next to nothing, a seed keeps its run.
         gains = self.accelerator.num_processes > 1 or not all(all(batch["runs"]) for batch in self._buffered_inputs)
         by_tokens = self._is_row_wise and (gains or not skipping.drops_out(self.model))
-        self._buffered_inputs = deal(self._buffered_inputs, self.args, self.path.packed, by_tokens)
+        self._buffered_inputs = rebatch(self._buffered_inputs, self.args, self.path.packed, by_tokens)
         return self._buffered_inputs[self._step % self.args.steps_per_generation]
 
     def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> torch.Tensor:
@@ -179,13 +190,13 @@ class TrainingHooks(SamplingHooks):
         if share is None:
             return self._shaped_loss(model, inputs)
         if any(share.rows):
-            with answering(self.accelerator, **share.collectives(self.accelerator)):
+            with patched(self.accelerator, **share.collectives(self.accelerator)):
                 return self._shaped_loss(model, inputs) * share.weight
         # No process has a row. A step's last backward pass still runs: it joins the processes' gradients, and leaves
         # zeros where the optimiser would pass over `None`. DeepSpeed counts on every one.
         if not (self.accelerator.sync_gradients or self.is_deepspeed_enabled):
             return torch.zeros((), device=self.accelerator.device, requires_grad=True)
-        with answering(self, _metrics={"train": defaultdict(list)}):  # TRL would log a mean over no token as 0
+        with patched(self, _metrics={"train": defaultdict(list)}):  # TRL would log a mean over no token as 0
             return self._shaped_loss(model, inputs)
 
     def _shaped_loss(self, model: Any, inputs: dict[str, Any]) -> torch.Tensor:
@@ -200,7 +211,7 @@ class TrainingHooks(SamplingHooks):
                 batch["advantages"] = self.advantages(inputs, outputs[1].detach(), self.model.training)
             return outputs
 
-        with answering(self, _get_per_token_logps_and_entropies=score_and_weigh):
+        with patched(self, _get_per_token_logps_and_entropies=score_and_weigh):
             return super()._compute_loss(model, batch)
 
     def _get_per_token_logps_and_entropies(self, model: Any, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
@@ -217,7 +228,7 @@ class TrainingHooks(SamplingHooks):
                 f"{self.args.generation_batch_size // self.num_generations}. Add data, or lower the batch size."
             )
         # TRL's sampler draws one order an epoch and has no set_epoch: a resumed run would repeat the first order.
-        for _ in range(self.ledger.epochs_done):
+        for _ in range(self.tracker.epochs_done):
             next(iter(sampler))
         return sampler
 
@@ -229,7 +240,7 @@ class TrainingHooks(SamplingHooks):
         try:
             super()._run_epoch(*args, **kwargs)
         except BudgetSpent as spent:
-            self.record(self.ledger.end_within_batch(spent.args, self.state.global_step))
+            self.record(self.tracker.end_within_batch(spent.args, self.state.global_step))
             self.model.zero_grad()
             self.control.should_training_stop = True
             if self.args.save_strategy != "no":

@@ -9,7 +9,7 @@ from accelerate.utils import gather_object, send_to_device
 from torch import Tensor
 from trl.trainer.utils import pad
 
-from trl_zvp.heads.micro_batches import Cut, Row, chunks, cut_by_tokens
+from trl_zvp.heads.micro_batches import Cut, ResponseSize, chunks, cut_by_tokens
 from trl_zvp.trainers.skipping import BY_ROWS, PADDING, Batch, has_other_inputs, mixes_rows
 
 
@@ -37,7 +37,7 @@ class Share(NamedTuple):
         return {"gather": gather_real, "reduce": reduce_real}
 
 
-def deal(batches: list[Batch], args: Any, packed: bool, by_tokens: bool) -> list[Batch]:
+def rebatch(batches: list[Batch], args: Any, packed: bool, by_tokens: bool) -> list[Batch]:
     """The micro-batches of a rollout batch. Every process must call this. Each optimiser step keeps its rows.
 
     Packed rows are cut `by_tokens`, or else keep their number and come in the order of their groups.
@@ -46,10 +46,10 @@ def deal(batches: list[Batch], args: Any, packed: bool, by_tokens: bool) -> list
         return batches
     # So many micro-batches in a row fall into one optimiser step, on every pass over the rollout batch.
     spans = chunks(batches, math.gcd(args.gradient_accumulation_steps, len(batches)))
-    return [batch for span in spans for batch in _deal(span, args, packed, by_tokens)]
+    return [batch for span in spans for batch in _rebatch(span, args, packed, by_tokens)]
 
 
-def _deal(batches: list[Batch], args: Any, packed: bool, by_tokens: bool) -> list[Batch]:
+def _rebatch(batches: list[Batch], args: Any, packed: bool, by_tokens: bool) -> list[Batch]:
     own, size, rank = _describe(batches), len(batches[0]["row"]), args.process_index
     as_cut: Cut = [list(turn) for turn in zip(*gather_object([own]), strict=True)]
     rows = [row for turn in as_cut for part in turn for row in part]
@@ -72,7 +72,7 @@ def _deal(batches: list[Batch], args: Any, packed: bool, by_tokens: bool) -> lis
             arriving = {place: values for place, values in gather_object(leaving) if place in wanted}
             held |= send_to_device(arriving, batches[0]["advantages"].device)
 
-    dealt = []
+    rebatched = []
     for batch, turn in zip(batches, cut, strict=True):
         places = sorted(row.place for row in turn[rank])
         new = _joined([held[place] for place in places]) if places else _masked_row(batch)
@@ -81,16 +81,16 @@ def _deal(batches: list[Batch], args: Any, packed: bool, by_tokens: bool) -> lis
             weight = _trained_tokens(new) / _trained_tokens(batch)
         places = places or batch["row"][:1]
         lists = {"row": places, "runs": [True] * len(places), "rollouts": batch["rollouts"][:1] * len(places)}
-        dealt.append(batch | new | lists | {"share": Share([len(part) for part in turn], weight)})
-    return dealt
+        rebatched.append(batch | new | lists | {"share": Share([len(part) for part in turn], weight)})
+    return rebatched
 
 
-def _describe(batches: list[Batch]) -> list[list[Row]]:
+def _describe(batches: list[Batch]) -> list[list[ResponseSize]]:
     size = batches[0]["rollouts"][0].total.size(1)
     extents = [torch.stack([_extent(b["prompt_mask"].flip(1)), _extent(b["completion_mask"])], 1) for b in batches]
     return [
         [
-            Row(place, place // size, prompt, response, runs)
+            ResponseSize(place, place // size, prompt, response, runs)
             for place, (prompt, response), runs in zip(batch["row"], lengths, batch["runs"], strict=True)
         ]
         for batch, lengths in zip(batches, torch.stack(extents).tolist(), strict=True)
@@ -102,7 +102,7 @@ def _extent(mask: Tensor) -> Tensor:
     return ((mask != 0) * torch.arange(mask.size(1), device=mask.device)).amax(dim=1) + 1
 
 
-def _split(batch: Batch, rows: list[Row], trim: bool) -> Iterator[tuple[Row, dict[str, Tensor]]]:
+def _split(batch: Batch, rows: list[ResponseSize], trim: bool) -> Iterator[tuple[ResponseSize, dict[str, Tensor]]]:
     """Padded rows keep their width, on which some models' positions depend."""
     for index, row in enumerate(rows):
         values = {key: batch[key][index] for key in PADDING if key in batch}

@@ -8,18 +8,18 @@ from trl_zvp.callbacks.alarms import Alarms
 from trl_zvp.callbacks.budget import Deadline
 from trl_zvp.callbacks.falls import HeldOutScores
 from trl_zvp.choices import CHOICES, Method
+from trl_zvp.method.classifier import GroupClassifier
 from trl_zvp.method.gains import by_problem
-from trl_zvp.method.judge import Judge
 from trl_zvp.method.rollouts import Rollouts
 from trl_zvp.sampling.rounds import Rounds
 
 
-class Ledger:
+class RolloutTracker:
     """`rollouts` and `generated_tokens` count what was sampled for training, on all processes."""
 
-    def __init__(self, method: Method, judge: Judge, args: Any, data: Any) -> None:
-        self._method, self._judge, self._args = method, judge, args
-        self.alarms = Alarms(method, judge, args)
+    def __init__(self, method: Method, classifier: GroupClassifier, args: Any, data: Any) -> None:
+        self._method, self._classifier, self._args = method, classifier, args
+        self.alarms = Alarms(method, classifier, args)
         self.deadline, self.scores = Deadline(), HeldOutScores()
         self._held_out: list[Rollouts] = []
         self.start(data)
@@ -28,7 +28,7 @@ class Ledger:
         """Forget an earlier call of `train`."""
         self.rollouts = self.generated_tokens = self.epochs_done = self._batch_cost = 0
         self.is_resumed = self.has_sampled = False
-        self._judge.seen, self.deadline.seconds = {}, 0.0
+        self._classifier.seen, self.deadline.seconds = {}, 0.0
         self.rounds: Rounds | None = None
         if self._method.has_rounds:
             prompts = CHOICES["prompt_selection"][self._method.prompt_selection].code(data, self._args)
@@ -56,13 +56,13 @@ class Ledger:
         # Several processes fill their last batch with prompts that they have seen.
         joined = Rollouts.join(batches).select(slice(len(data) if isinstance(data, Sized) else None))
         # Judged again as a whole, since a later batch may have shown what the best reward is.
-        judged = self._judge(joined.rewards, joined.lengths, joined.cut_off, remember=False)
+        judged = self._classifier(joined.rewards, joined.lengths, joined.cut_off, remember=False)
         self.alarms.observe_rewards(judged)
         return replace(judged, episodes=joined.episodes)
 
     def note_held_out(self, rollouts: Rollouts, digest: str | None, updates: int) -> None:
         """Take in an evaluation of the data set with this digest."""
-        scores = by_problem(rollouts, self._judge.is_right_or_wrong(rollouts))
+        scores = by_problem(rollouts, self._classifier.is_right_or_wrong(rollouts))
         self.alarms.fall(digest and self.scores.observe(digest, scores, updates))
 
     def end_within_batch(self, rounds: Sequence[Rollouts], updates: int) -> dict[str, float]:
@@ -84,13 +84,17 @@ class Ledger:
         """What a checkpoint needs beside TRL's own state."""
         counters: dict[str, Any] = {"rollouts": self.rollouts, "generated_tokens": self.generated_tokens}
         counters |= {"seconds": self.deadline.seconds, "max_hours": self._args.max_hours, "held_out": self.scores.sets}
-        return counters | {"rewards_seen": self._judge.seen} | (self.rounds.prompts.state_dict() if self.rounds else {})
+        return (
+            counters
+            | {"rewards_seen": self._classifier.seen}
+            | (self.rounds.prompts.state_dict() if self.rounds else {})
+        )
 
     def restore(self, state: dict[str, Any], updates: int) -> None:
         """`state` may come from another method. From a stock `GRPOTrainer` it is empty."""
         state = {"rollouts": self._args.rollouts_in(updates), "generated_tokens": 0} | state
         self.rollouts, self.generated_tokens = state["rollouts"], state["generated_tokens"]
-        self._judge.seen, self.is_resumed = state.get("rewards_seen", {}), True
+        self._classifier.seen, self.is_resumed = state.get("rewards_seen", {}), True
         self.scores.sets = state.get("held_out", {})
         if self.rounds:
             self.rounds.prompts.load_state_dict(state)

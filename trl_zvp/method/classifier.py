@@ -32,7 +32,7 @@ def correctness_columns(names: Sequence[str], wanted: str | Sequence[str] | None
     return next(([names.index(found[0])] for found in (names, known, alike) if len(found) == 1), [])
 
 
-class Judge:
+class GroupClassifier:
     """Calls each response right, wrong or neither. Doing nothing to a group is always safe; the wrong sign never is.
 
     Attributes:

@@ -9,8 +9,8 @@ from transformers import AutoModelForCausalLM, GenerationMixin, Qwen3Config
 from tests.evaluation.test_evaluate import samples
 from tests.support import TOKENIZER, make_trainer, parity, prompts_dataset, tiny_model
 from trl_zvp import ZVPConfig, evaluate_model, probe_model
+from trl_zvp.generation import batches
 from trl_zvp.store.loading import SavedModel
-from trl_zvp.trainers import batches
 
 
 @pytest.fixture

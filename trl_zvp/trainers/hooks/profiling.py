@@ -8,7 +8,7 @@ import torch
 from transformers import TrainerCallback
 
 
-class Batch(NamedTuple):
+class ScriptedBatch(NamedTuple):
     """A rollout batch as plain lists. A row of `rewards` has a value for each function, or one for all."""
 
     prompts: list[list[int]]
@@ -17,7 +17,7 @@ class Batch(NamedTuple):
     masks: list[list[int]] | None = None
 
 
-class Rehearsal(TrainerCallback):
+class StepProfiler(TrainerCallback):
     """Attaches itself to a trainer. `announce` is told when "sampling", "grading" and the "update" begin.
 
     Attributes:
@@ -29,8 +29,8 @@ class Rehearsal(TrainerCallback):
     """
 
     def __init__(self, trainer: Any, announce: Callable[[str], Any]) -> None:
-        self.script: Callable[[list[list[int]]], Batch] | None = None
-        self.grades, self.batch = False, Batch([], [], [])
+        self.script: Callable[[list[list[int]]], ScriptedBatch] | None = None
+        self.grades, self.batch = False, ScriptedBatch([], [], [])
         self.seconds: dict[str, float] = {}
         self._trainer, self._announce, self._since = trainer, announce, 0.0
         self._sample, self._grade = trainer._generate, trainer._calculate_rewards
@@ -73,7 +73,7 @@ class Rehearsal(TrainerCallback):
             self.batch = self.script(generated[0])
             generated = self._swapped(generated)
         else:
-            self.batch = Batch(generated[0], generated[1], [], generated[2])
+            self.batch = ScriptedBatch(generated[0], generated[1], [], generated[2])
         self._lap("sampling")
         self._announce("update")
         return generated

@@ -8,11 +8,11 @@ from typing import Any
 from peft import PeftConfig
 
 from trl_zvp.errors import InputError
+from trl_zvp.generation.batches import Limits
+from trl_zvp.generation.local import Tokens
 from trl_zvp.store.files import Record
 from trl_zvp.store.loading import SavedModel
 from trl_zvp.store.sampling import Sampling
-from trl_zvp.trainers.batches import Limits
-from trl_zvp.trainers.generation import Tokens
 
 
 class VLLMEngine:

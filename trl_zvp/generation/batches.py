@@ -9,7 +9,7 @@ from typing import Any
 import psutil
 import torch
 
-from trl_zvp.trainers.generation import Tokens
+from trl_zvp.generation.local import Tokens
 
 logger = logging.getLogger(__name__)
 

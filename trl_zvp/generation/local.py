@@ -1,5 +1,6 @@
 """What happens around TRL's call of `generate`."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -7,8 +8,9 @@ from typing import Any
 
 from accelerate.utils import is_peft_model
 
-from trl_zvp.heads import adapters
-from trl_zvp.heads.live_rows import live_rows_only
+from trl_zvp.errors import ZVPWarning
+from trl_zvp.generation import adapters
+from trl_zvp.generation.live_rows import live_rows_only
 
 Tokens = list[list[int]]
 # Gives a response for each prompt. It may call its second argument, TRL's generation, with prompts and a length limit.
@@ -35,3 +37,16 @@ class Generation:
             if self.drops_rows and not has_images:
                 stack.enter_context(live_rows_only(without_adapter(self.model), config))
             yield
+
+
+def merging_is_lossless(model: Any, args: Any) -> bool:
+    """The change that RL makes to a weight is about as small as half precision's rounding of it."""
+    if is_peft_model(model) and (args.tf32 or any(weight.dtype.itemsize == 2 for weight in model.parameters())):
+        warnings.warn(
+            "merge_adapter_for_sampling is ignored: rounding the merged weights to half precision would hide much of "
+            "the adapter from the sampler. It applies only to float32 weights, without tf32.",
+            ZVPWarning,
+            stacklevel=4,
+        )
+        return False
+    return True

@@ -35,7 +35,7 @@ def _rounding(model: Any) -> Record:
     return {"half": half, "quantised": is_quantised}
 
 
-def behaviour_of(model: Any, tokenizer: Any) -> Record:
+def fingerprint_of(model: Any, tokenizer: Any) -> Record:
     """The likeliest tokens at each position, which rounding moves least."""
     ids = fixed_tokens(tokenizer)
     values, tokens = log_probabilities(model, ids).topk(_CANDIDATES)

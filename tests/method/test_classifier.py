@@ -22,17 +22,19 @@ from tests.support import (
     weight_change,
 )
 from trl_zvp import DynamicSamplingTrainer, InputError, ZVPConfig, ZVPWarning, probe_model
-from trl_zvp.method.judge import Judge, correctness_columns
+from trl_zvp.method.classifier import GroupClassifier, correctness_columns
 
 NAN = math.nan
 
 
 def judged(*batches, names=("reward",), **changes):
     """The signs of the last batch's groups."""
-    judge = Judge(names, torch.ones(len(names)), ZVPConfig(use_cpu=True, **changes))
+    classifier = GroupClassifier(names, torch.ones(len(names)), ZVPConfig(use_cpu=True, **changes))
     for batch in batches:
         rewards = torch.tensor(batch, dtype=torch.float32).view(len(batch), -1, len(names))
-        rollouts = judge(rewards, torch.full(rewards.shape[:2], 9), torch.zeros(rewards.shape[:2], dtype=torch.bool))
+        rollouts = classifier(
+            rewards, torch.full(rewards.shape[:2], 9), torch.zeros(rewards.shape[:2], dtype=torch.bool)
+        )
     return rollouts.signs[:, 0].tolist()
 
 
@@ -122,7 +124,7 @@ def test_what_was_seen_survives_a_resume_and_evaluation_adds_nothing(tmp_path):
     make_trainer(tmp_path, script, save_strategy="steps").train()
     resumed = make_trainer(tmp_path, script, max_steps=2)
     resumed.evaluate(resumed.train_dataset)
-    assert resumed.judge.seen == {}
+    assert resumed.classifier.seen == {}
     resumed.train(True)
     assert step_logs(resumed)[-1]["groups/frac_undecided"] == 1
 

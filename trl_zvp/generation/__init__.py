@@ -1,0 +1,1 @@
+"""Everything between a prompt's tokens and its response's: savings, batches and engines."""

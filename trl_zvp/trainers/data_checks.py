@@ -1,0 +1,24 @@
+"""Refuse data that a trainer would fail on later."""
+
+from typing import Any
+
+import torch
+from datasets import Dataset
+
+from trl_zvp.data.context import context_size, require_fit
+from trl_zvp.grading.calls import require_columns
+
+
+def require_fitting_data(trainer: Any, source: str, data: Any) -> None:
+    """Before the first rollout: the columns that the rewards need, and prompts that fit the model."""
+    if isinstance(data, dict):
+        for name, part in data.items():
+            require_fitting_data(trainer, f"{source}[{name!r}]", part)
+    if not isinstance(data, Dataset) or not len(data) or trainer.rollout_func:  # that adds columns of its own
+        return
+    for function, name in zip(trainer.reward_funcs, trainer.reward_func_names, strict=True):
+        if not isinstance(function, torch.nn.Module):
+            require_columns(function, name, list(data[0]))
+    if data.format["type"] is None and "prompt" in data.column_names:
+        size, tokenizer = context_size(trainer.model.config), trainer.text_tokenizer
+        require_fit(source, enumerate(data["prompt"][:]), tokenizer, trainer.chat_template_kwargs, size)
