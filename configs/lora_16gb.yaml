@@ -1,5 +1,4 @@
 # LoRA for one GPU of 16 GB. The memory is an estimate: see docs/performance.md.
-# On a card without bf16, such as a T4, add: --bf16 false --fp16 true --dtype float16
 model_name_or_path: Qwen/Qwen3-1.7B-Base
 dataset_name: math
 prompt_template: base
@@ -12,7 +11,6 @@ lora_dropout: 0.0
 lora_target_modules: all-linear
 dtype: bfloat16
 bf16: true
-zvp_collapse_guard: true
 
 num_generations: 8
 per_device_train_batch_size: 4

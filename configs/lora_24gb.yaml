@@ -9,4 +9,3 @@ use_vllm: true
 vllm_mode: colocate
 vllm_gpu_memory_utilization: 0.4
 vllm_max_model_length: 4096
-vllm_importance_sampling_mode: token_truncate

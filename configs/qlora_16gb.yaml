@@ -1,5 +1,4 @@
 # A 4B model in 4 bits, for one GPU of 16 GB. It needs the `qlora` extra. The memory is an estimate.
-# On a card without bf16, such as a T4, add: --bf16 false --fp16 true --dtype float16
 extends: lora_16gb.yaml
 model_name_or_path: Qwen/Qwen3-4B-Base
 output_dir: runs/qlora-16gb
