@@ -24,7 +24,7 @@ data
 task
 heads
 generation
-config
+config defaults
 callbacks
 publishing
 trainers

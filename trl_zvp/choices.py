@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from trl_zvp.method.rules import grpo, maxrl, ngrpo, zvp
+from trl_zvp.method.rules import grpo, maxrl, ngrpo, right_only, zvp
 from trl_zvp.sampling import ties
 from trl_zvp.sampling.prompts import greso, in_turn
 from trl_zvp.user_code import import_function
@@ -22,6 +22,7 @@ CHOICES = {
         "grpo": Part(grpo.grpo),
         "ngrpo": Part(ngrpo.ngrpo, "NGRPO", "2509.18851"),
         "maxrl": Part(maxrl.maxrl, "MaxRL", "2602.02710"),
+        "right_only": Part(right_only.right_only, "training on right responses"),
     },
     "prompt_selection": {
         "in_turn": Part(in_turn.InTurn),

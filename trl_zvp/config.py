@@ -10,6 +10,7 @@ import torch
 from trl import GRPOConfig
 from trl.trainer.utils import get_callable_name
 
+from trl_zvp import defaults
 from trl_zvp.choices import CHOICES, Method
 from trl_zvp.errors import InputError, require_choice, require_count, require_number
 from trl_zvp.method.rules.zvp import ENTROPY_PEAKS, SHAPINGS
@@ -17,7 +18,6 @@ from trl_zvp.sampling.prompts.greso import P_RANGE
 
 ENTROPY_BACKENDS = ("auto", "liger", "trl")
 LENGTH = ("max_steps", "num_train_epochs", "max_rollouts", "max_hours")
-_CHOICES = {"entropy_backend": ENTROPY_BACKENDS, "zvp_shaping": SHAPINGS, "zvp_entropy_peak": ENTROPY_PEAKS}
 _RANGES: dict[str, tuple[float, ...]] = dict.fromkeys(["zvp_alpha", "zvp_positive_weight", "zvp_negative_weight"], (0,))
 _RANGES |= dict.fromkeys(["greso_p_step", "greso_target_easy", "greso_target_hard"], (0, 1))
 _RANGES |= dict.fromkeys(["greso_p_easy", "greso_p_hard"], P_RANGE)
@@ -87,25 +87,22 @@ class MonitoredGRPOConfig(GRPOConfig):
     pack_tokens: bool = setting(True, "Run real tokens only, and each prompt once for its group, where that is exact.")
     skip_zero_advantages: bool = setting(True, "Leave out of the update the responses that give it no gradient.")
     merge_adapter_for_sampling: bool = setting(
-        False, "With float32 weights, sample for training with LoRA merged in. Faster, but a seed gives other samples."
+        False, "Sample for training with LoRA merged in. It is faster, but a seed gives other samples."
     )
-
     zvp_alpha: float = setting(0.1, "Scale of the shaped term. 0 is GRPO.")
     zvp_positive_weight: float = setting(1.0, "Multiplies alpha in all-right groups. 0 turns that side off.")
     zvp_negative_weight: float = setting(1.0, "Multiplies alpha in all-wrong groups. 0 turns that side off.")
     zvp_shaping: str = setting(
         "asymmetric", "'asymmetric': +H and -(max H - H). 'symmetric': +H and -H. 'constant': +1 and -1."
     )
-    zvp_entropy_peak: str = setting(
-        "response",
-        "The maximum in the all-wrong formula: over the whole 'response' (the paper), or the 'running' one up to "
-        "each token, which doesn't reward stopping early.",
+    zvp_entropy_peak: str | None = setting(
+        None,
+        "The maximum in the all-wrong formula. Unset: the 'running' one up to each token. 'response' is the paper's, "
+        "which can teach a weak model to give up.",
     )
-
-    zvp_collapse_guard: bool = setting(
-        False, "Leave an all-wrong group unshaped if it holds a response that ends at once beside a longer one."
+    zvp_collapse_guard: bool | None = setting(
+        None, "Leave an all-wrong group unshaped if it holds a response that ends at once beside a longer one."
     )
-
     max_sampling_rounds: int = setting(
         100, "Rounds of rollouts allowed for one batch. Past it, training saves a checkpoint and stops with an error."
     )
@@ -125,24 +122,48 @@ class MonitoredGRPOConfig(GRPOConfig):
         None,
         "End training within this time, with the learning-rate schedule spread over it. Overrides num_train_epochs.",
     )
-    keep_best: bool = setting(False, "End with the checkpoint that scored best on the held-out data.")
-    keep_base_model: bool = setting(False, "Save an adapter's base model in the run, if it exists only in memory.")
+    keep_best: bool = setting(False, "End with the model that scored best on the held-out data, be it the start.")
+    keep_base_model: bool = setting(True, "Save an adapter's base model in the run, if it exists only in memory.")
+    vllm_engine_kwargs: dict | str | None = setting(None, "More arguments for vLLM's engine, in colocate mode.")
+
+    sft_column: str | None = setting(None, "A column of worked responses, which are trained on before RL begins.")
+    sft_steps: int | None = setting(None, "Updates on the worked responses. 0 turns that stage off.")
+    sft_learning_rate: float | None = setting(None, "Of that stage. Unset: one that suits an adapter or all weights.")
+
+    # `defaults.settle` gives these their values, as it does for zvp_entropy_peak and zvp_collapse_guard.
+    master_weights: bool | None = setting(None, "Hold the trained weights in float32. Unset: true.")
+    mask_ungraded: bool | None = setting(
+        None, "Give no advantage to a response whose correctness reward is None. Unset: true."
+    )
+    use_model_generation_config: bool | None = setting(
+        None, "Sample by the model's generation_config.json too. Unset: only its end tokens count."
+    )
+    disable_dropout: bool | None = setting(None, "Unset: true where the loss compares two passes of the model.")
+    vllm_importance_sampling_mode: str | None = setting(None, "As in TRL. Unset: 'token_truncate'.")
+
+    _VALID_DICT_FIELDS = [*GRPOConfig._VALID_DICT_FIELDS, "vllm_engine_kwargs"]
 
     def __post_init__(self) -> None:
         self.validate()
         if self.bf16 is None and not self.use_cpu and not torch.accelerator.is_available():
             self.bf16: bool | None = False  # GRPOConfig's default would raise here
+        if self.metric_for_best_model == "loss":  # so that it can be told from the Trainer's own default
+            self.metric_for_best_model: str | None = "eval_loss"
         super().__post_init__()
+        defaults.settle(self)
         self.apply_rollout_budget()
 
     @classmethod
     def adopt(cls, args: GRPOConfig) -> "MonitoredGRPOConfig":
-        """View any `GRPOConfig` as this class. Settings that it lacks have their defaults."""
+        """A plain `GRPOConfig` is copied into this class. There, a value that is TRL's default counts as unset."""
         if isinstance(args, MonitoredGRPOConfig):
             return args
-        # TRL's __post_init__ can't run twice. Sharing the state also keeps later changes to `args` in effect.
-        adopted = object.__new__(cls)
-        adopted.__dict__ = args.__dict__
+        adopted = object.__new__(cls)  # TRL's __post_init__ can't run twice
+        vars(adopted).update(vars(args))
+        for name in defaults.EARLIER.keys() & GRPOConfig.__dataclass_fields__.keys():
+            if getattr(args, name) == getattr(GRPOConfig, name):
+                setattr(adopted, name, None)
+        defaults.settle(adopted)
         return adopted
 
     @property
@@ -158,8 +179,14 @@ class MonitoredGRPOConfig(GRPOConfig):
             require_number("max_hours", self.max_hours, low=1e-6)
         if isinstance(self.zvp_correctness_reward, list) and len(self.zvp_correctness_reward) == 1:
             self.zvp_correctness_reward = self.zvp_correctness_reward[0]
-        for name, choices in _CHOICES.items():
-            require_choice(name, getattr(self, name), choices)
+        require_choice("entropy_backend", self.entropy_backend, ENTROPY_BACKENDS)
+        require_choice("zvp_shaping", self.zvp_shaping, SHAPINGS)
+        if self.zvp_entropy_peak is not None:
+            require_choice("zvp_entropy_peak", self.zvp_entropy_peak, ENTROPY_PEAKS)
+        if self.sft_steps is not None:
+            require_count("sft_steps", self.sft_steps, low=0)
+        if self.sft_learning_rate is not None:
+            require_number("sft_learning_rate", self.sft_learning_rate, low=0)
         for name, limits in _RANGES.items():
             require_number(name, getattr(self, name), *limits)
         for name in ("max_sampling_rounds", "fill_after_rounds", "max_rollouts", "greso_min_round_size"):
@@ -214,7 +241,7 @@ class MonitoredGRPOConfig(GRPOConfig):
 
 
 class ZVPConfig(MonitoredGRPOConfig):
-    """Settings of `ZVPTrainer`. The defaults are the paper's formula."""
+    """Settings of `ZVPTrainer`."""
 
 
 class DynamicSamplingConfig(MonitoredGRPOConfig):

@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -37,24 +37,36 @@ class GroupClassifier:
 
     Attributes:
         columns: Those of `correctness_columns`.
-        seen: For each of them, or for the total, its lowest and highest finite value in training so far.
     """
 
     def __init__(self, names: Sequence[str], weights: Tensor, settings: Any) -> None:
         self.names, self.columns = list(names), correctness_columns(names, settings.zvp_correctness_reward)
-        self.seen: dict[str, list[float]] = {}
+        self._seen: dict[str, list[float]] = {}
         self._weights, self._settings = weights.to("cpu", copy=True), settings
+
+    @property
+    def seen(self) -> dict[str, list[float]]:
+        """For each correctness reward, or for the total, its lowest and highest finite value in training so far."""
+        return dict(self._seen)
+
+    @seen.setter
+    def seen(self, seen: Mapping[str, list[float]]) -> None:
+        self.restart(seen)
+
+    def restart(self, seen: Mapping[str, list[float]] | None = None) -> None:
+        """Forget the rewards that were seen, or go on from those of a stored run."""
+        self._seen = dict(seen or {})
 
     def weigh_by(self, weights: Tensor) -> None:
         """A callback may change the trainer's weights. Totals that were seen under the old ones then say nothing."""
         if not self._weights.equal(weights.to(self._weights)):
             self._weights = weights.to(self._weights, copy=True)
-            self.seen.pop("total", None)
+            self._seen.pop("total", None)
 
     def is_right_or_wrong(self, rollouts: Rollouts) -> bool:
         """Whether an accuracy describes them: there is a threshold, or one value of 1 or more and one of 0 or less."""
         values = rollouts.correctness[rollouts.correctness.isfinite()].unique().tolist()
-        distinct = {round(value, 6) for value in itertools.chain(values, *self.seen.values())}
+        distinct = {round(value, 6) for value in itertools.chain(values, *self._seen.values())}
         right, wrong = {value for value in distinct if value >= 1}, {value for value in distinct if value <= 0}
         is_plain = len(right) <= 1 and len(wrong) <= 1 and distinct == right | wrong
         return is_plain or self._settings.zvp_reward_threshold is not None
@@ -63,6 +75,8 @@ class GroupClassifier:
         """Takes `(groups, responses, functions)` rewards, and the `(groups, responses)` lengths and endings."""
         parts, settings = rewards * self._weights, self._settings
         total = _sum(parts)
+        if settings.mask_ungraded:
+            total = total.masked_fill(self._ungraded(rewards), torch.nan)
         judged = {self.names[column]: rewards[..., column] for column in self.columns} or {"total": total}
         stacked = torch.stack(list(judged.values()), dim=2)
         if ((~stacked.isnan()).sum(dim=2) > 1).any():
@@ -79,13 +93,24 @@ class GroupClassifier:
         options = settings.zvp_shape_one_sided, settings.zvp_collapse_guard
         return Rollouts(_sum(stacked), total, lengths, trained, cut_off, verdicts, rewards, *options)
 
+    def _ungraded(self, rewards: Tensor) -> Tensor:
+        """`(groups, responses)`: where the grader failed. In a total with other rewards, that would count as wrong.
+
+        `None` for a whole group says instead that the reward is one for another task.
+        """
+        if self.columns:
+            missing = rewards[..., self.columns].isnan().all(dim=2, keepdim=True)
+        else:  # any of the functions may be the one that says right or wrong
+            missing = rewards[..., self._weights != 0].isnan()
+        return (missing & ~missing.all(dim=1, keepdim=True)).any(dim=2)
+
     def _verdicts(self, name: str, values: Tensor, remember: bool) -> Tensor:
         if (threshold := self._settings.zvp_reward_threshold) is not None:
             return (2 * is_right(values, threshold).long() - 1) * ~values.isnan()
-        finite = [*values[values.isfinite()].tolist(), *self.seen.get(name, ())]
+        finite = [*values[values.isfinite()].tolist(), *self._seen.get(name, ())]
         low, high = min(finite, default=math.inf), max(finite, default=-math.inf)
         if remember and finite:
-            self.seen[name] = [low, high]
+            self._seen[name] = [low, high]
         is_best = same(values, torch.full_like(values, high))
         right = is_best & (values > 1 - 1e-6)
         # The best of several values may mean right even at 0 or below, as where wrong is -1 and right is 0.

@@ -165,7 +165,9 @@ class TrainingHooks(SamplingHooks):
         return batch, sampled, trained
 
     def _flat_rewards(self, rollouts: Rollouts) -> torch.Tensor:
-        return rollouts.rewards.flatten(0, 1).to(self.accelerator.device)
+        """TRL leaves a response out of its group only if all of its rewards are missing."""
+        rewards = rollouts.rewards.masked_fill(rollouts.total.isnan()[..., None], torch.nan)
+        return rewards.flatten(0, 1).to(self.accelerator.device)
 
     # The update
 

@@ -1,0 +1,69 @@
+"""The one place where settings that the user left unset get their values.
+
+Several of TRL's defaults, and of our earlier releases, train a worse model in silence. The table in docs/settings.md
+says where we differ from `GRPOTrainer`, and why.
+"""
+
+from collections.abc import Mapping
+
+from trl import GRPOConfig
+
+# What each setting was in a run that an earlier release stored without it.
+EARLIER = {
+    "zvp_entropy_peak": "response",
+    "zvp_collapse_guard": False,
+    "vllm_importance_sampling_mode": "sequence_mask",
+    "disable_dropout": False,
+    "master_weights": False,
+    "mask_ungraded": False,
+    "use_model_generation_config": True,
+}
+
+
+def safe_defaults(args: GRPOConfig) -> dict[str, object]:
+    return {
+        "zvp_entropy_peak": "running",
+        "zvp_collapse_guard": False,
+        "vllm_importance_sampling_mode": "token_truncate",
+        "disable_dropout": compares_two_passes(args),
+        "master_weights": True,
+        "mask_ungraded": True,
+        "use_model_generation_config": False,
+    }
+
+
+def is_off_policy(args: GRPOConfig) -> bool:
+    """Whether some responses are trained on after the weights that sampled them have changed."""
+    return args.gradient_accumulation_steps % (args.steps_per_generation * args.num_iterations) != 0
+
+
+def compares_two_passes(args: GRPOConfig) -> bool:
+    """Whether the loss sets the policy's log-probabilities against the reference's, the old policy's or vLLM's."""
+    return args.beta != 0 or is_off_policy(args) or args.use_vllm
+
+
+def unset(args: GRPOConfig) -> list[str]:
+    """The settings that have no value, or still the one that `settle` gave them."""
+    settled = vars(args).get("_settled", {})
+    return [name for name in EARLIER if getattr(args, name) in (None, settled.get(name))]
+
+
+def settle(args: GRPOConfig) -> None:
+    """Give each unset setting its safe value. Called again, it follows what has changed in the other settings."""
+    safe = safe_defaults(args)
+    args._settled = {name: safe[name] for name in unset(args)}
+    vars(args).update(args._settled)
+
+
+def keep_stored_defaults(args: GRPOConfig, stored: Mapping[str, object]) -> None:
+    """Give each unset setting the value with which a stored run began. From then on it counts as set."""
+    for name in unset(args):
+        setattr(args, name, stored.get(name, EARLIER[name]))
+    args._settled = {}
+
+
+def choose_best_by_score(args: GRPOConfig, held_out: object) -> None:
+    """In GRPO the loss says nothing of how good a model is, and it is the Trainer's measure where none is named."""
+    if args.metric_for_best_model in (None, "loss"):
+        first = f"{next(iter(held_out))}_" if isinstance(held_out, dict) else ""
+        args.metric_for_best_model, args.greater_is_better = f"{first}score", True
