@@ -20,7 +20,8 @@ STALL = "\\boxed{\\binom{2000000000}{1000000000}}"  # the parser multiplies it o
 
 
 def workers(process=None):
-    return [child for child in psutil.Process(process).children() if "trl_zvp.grading.worker" in child.cmdline()]
+    children = [child for child in psutil.Process(process).children() if "--process-name" in child.cmdline()]
+    return [child for child in children if child.environ().get("PYTHONHASHSEED") == "0"]
 
 
 def test_threads_get_their_own_verdicts():
@@ -64,9 +65,24 @@ def test_a_killed_worker_is_replaced():
     (worker,) = workers()
     if sys.platform == "linux":
         assert worker.rlimit(psutil.RLIMIT_AS)[0] == 2 << 30
+        assert not any("torch" in mapped.path for mapped in worker.memory_maps())
     worker.kill()
-    reward._client._worker.wait()
+    while worker.is_running():
+        time.sleep(0.01)
     assert math_reward([HALF], ["0.5"]) == [1]
+
+
+def test_a_script_grades_in_its_own_pools_and_ends_quietly(tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import multiprocessing\nfrom concurrent.futures import ProcessPoolExecutor\n"
+        "from trl_zvp import math_reward\n"
+        f"def grade(gold):\n    return math_reward([{HALF!r}], [gold])\n"
+        "if __name__ == '__main__':\n"
+        "    pool = multiprocessing.Pool(1)\n    print(pool.map(grade, ['0.5']))\n    pool.close(), pool.join()\n"
+        "    with ProcessPoolExecutor(1) as pool:\n        print(*pool.map(grade, ['0.6']))\n"
+    )
+    done = subprocess.run([sys.executable, tmp_path / "script.py"], capture_output=True, text=True, timeout=120)
+    assert (done.stdout, done.stderr) == ("[[1.0]]\n[0.0]\n", "")
 
 
 def test_a_completion_is_not_executed(tmp_path):
