@@ -17,7 +17,7 @@ from transformers import Qwen3Config, Qwen3ForCausalLM
 
 from benchmarks.characters import character_tokenizer
 from benchmarks.study import maze, starts
-from benchmarks.study.plan import Plan
+from benchmarks.study.plan import Sizes
 from trl_zvp import ZVPConfig, ZVPTrainer, compare, tune
 from trl_zvp.commands.compare.source import REPORTING, halves
 
@@ -65,7 +65,7 @@ def build(task: str, model: Path, rate: float, only_reported: bool, **settings: 
 def measure(task: str, run_seconds: float, folder: Path) -> None:
     model = folder / "model"
     if not model.is_dir():
-        starts.pretrain(maze, Plan().supervised_steps["maze"], model) if task == "maze" else teach_sorting(model)
+        starts.pretrain(maze, Sizes().supervised_steps["maze"], model) if task == "maze" else teach_sorting(model)
     methods = {f"{rate:g}": {"method": "grpo", "learning_rate": rate} for rate in RATES}
     trainers, began = functools.partial(build, task, model), time.monotonic()
     grid = compare(

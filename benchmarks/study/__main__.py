@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.study.comparisons import Study
 from benchmarks.study.page import write_page
-from benchmarks.study.plan import LONG, SMALL_TASKS, TASKS, Plan
+from benchmarks.study.plan import LONG, SMALL_TASKS, TASKS, Sizes
 
 PARTS = {"search": SMALL_TASKS, "test": (*TASKS, LONG), "rates": TASKS, "best": SMALL_TASKS}
 PARTS |= {"collapse": ("collapse",), "page": ()}
@@ -22,7 +22,7 @@ if __name__ == "__main__":
     options = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"  # for the runs
     torch.set_num_threads(1)
-    study = Study(Plan(), options.runs, options.results, options.workers)
+    study = Study(Sizes(), options.runs, options.results, options.workers)
     for part in filter(options.parts.__contains__, PARTS):
         for task in PARTS[part]:
             getattr(study, part)(task)

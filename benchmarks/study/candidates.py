@@ -14,16 +14,11 @@ from trl_zvp.method.responses import Responses
 from trl_zvp.method.rollouts import Rollouts
 from trl_zvp.method.rules import row_wise
 from trl_zvp.method.rules.maxrl import maxrl
+from trl_zvp.method.rules.right_only import right_only
 from trl_zvp.method.rules.zvp import zvp_advantages
 from trl_zvp.sampling.prompts.in_turn import InTurn, NumberedRow
 
 FLOOR = 0.8  # of the first entropy that is logged
-
-
-@row_wise
-def right_only(batch: Responses) -> Tensor:
-    """A group's right responses share one weight, and wrong ones get nothing."""
-    return batch.rewards / batch.group_rewards.mean(dim=1).clamp(min=1e-6)
 
 
 @row_wise

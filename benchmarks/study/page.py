@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import fmean
 
 from benchmarks.study import figure, verdict
-from benchmarks.study.plan import CANDIDATES, COLLAPSED_LENGTH, METHODS, SMALL_TASKS, TASKS
+from benchmarks.study.plan import CANDIDATES, COLLAPSED_LENGTH, METHODS, SMALL_TASKS, TASKS, TITLES
 from trl_zvp.store.files import read_json
 
 Table = Iterator[list[str]]  # the header first
@@ -19,11 +19,16 @@ def _points(mean: float, low: float, high: float) -> str:
     return text if low <= 0 <= high else f"**{text}**"
 
 
+def _title(method: str) -> str:
+    name, comma, formula = TITLES.get(method, method).partition(",")
+    return f"`{name}`{comma}{formula}"
+
+
 def _scores(test: verdict.Test, method: str) -> list[str]:
     """The method, its rate, and each score with its difference from GRPO's."""
     tuned = test["methods"][method]["tuned"]
     alpha = f", alpha {tuned['zvp_alpha']:g}" if "zvp_alpha" in tuned else ""
-    row = [f"`{method}`{alpha}", f"{tuned['learning_rate']:.1e}".replace("e-0", "e-")]
+    row = [_title(method) + alpha, f"{tuned['learning_rate']:.1e}".replace("e-0", "e-")]
     for score in _SCORES:
         row.append(f"{fmean(verdict.by_seed(test, method, score).values()):.1%}")
         row.append("" if method == "grpo" else _points(*verdict.mean_gain([test], method, score)))
@@ -35,7 +40,7 @@ def _overall(results: Path) -> Table:
     tests = verdict.read_tests(results)
     for method in list(METHODS)[1:]:
         gains = (verdict.mean_gain([tests[task] for task in TASKS], method, score) for score in _SCORES)
-        yield [f"`{method}`", *(_points(*gain) for gain in gains), "yes" if verdict.ships(tests, method) else "no"]
+        yield [_title(method), *(_points(*gain) for gain in gains), "yes" if verdict.ships(tests, method) else "no"]
 
 
 def _tasks(results: Path) -> Table:
@@ -48,12 +53,14 @@ def _tasks(results: Path) -> Table:
 
 
 def _rates(results: Path) -> Table:
-    yield ["task", "at half the rate", "at the rate of `compare --tune`", "at twice the rate"]
+    yield ["task", "at half the rate", "at the test's rate", "at twice the rate", "twice minus the test's"]
     tests = verdict.read_tests(results)
     for task in TASKS:
         half, twice = read_json(results / "rates" / f"{task}.json").values()
         runs = half, tests[task]["methods"]["grpo"]["runs"], twice
-        yield [task, *(f"{fmean(each[seed]['acc@8'] for seed in half):.1%}" for each in runs)]
+        means = [f"{fmean(each[seed]['acc@8'] for seed in half):.1%}" for each in runs]
+        paired = {"methods": {"grpo": {"runs": {seed: runs[1][seed] for seed in twice}}, "twice": {"runs": twice}}}
+        yield [task, *means, _points(*verdict.mean_gain([paired], "twice"))]
 
 
 def _best(results: Path) -> Table:
@@ -68,7 +75,8 @@ def _candidates(results: Path) -> Table:
     yield ["candidate", *(f"{task}: {score}" for task in SMALL_TASKS for score in ("Acc@8", "Pass@8"))]
     gains = [verdict.search_gains(results, score) for score in _SCORES]
     for name in CANDIDATES:
-        yield [f"`{name}`", *(f"{100 * each[name][task]:+.1f}" for task in range(len(SMALL_TASKS)) for each in gains)]
+        cells = [f"{100 * each[name][task]:+.1f}" for task in range(len(SMALL_TASKS)) for each in gains]
+        yield [f"`{name.replace('-', '_')}`", *cells]
 
 
 def _collapse(folder: Path) -> Table:
@@ -77,7 +85,7 @@ def _collapse(folder: Path) -> Table:
     for name, method in read_json(folder / "comparison.json")["methods"].items():
         runs, difference = endings[name].values(), method["difference"]
         yield [
-            *(f"`{name}`", str(len(runs)), f"{fmean(method['scores'].values()):.1%}"),
+            *(_title(name), str(len(runs)), f"{fmean(method['scores'].values()):.1%}"),
             _points(*(difference[key] for key in ("mean", "low", "high"))) if difference else "",
             str(sum(run["length"] <= COLLAPSED_LENGTH for run in runs)),
             str(sum(run["warned"] for run in runs)),

@@ -13,7 +13,7 @@ LONG = "maze-long"
 GROUP, PROMPTS = 8, 4  # responses to a prompt, and prompts in an update
 DEPTH = 8  # updates on a rollout batch of the maze
 
-_RIGHT_ONLY: dict[str, Any] = {"advantage_rule": candidates.right_only}
+_RIGHT_ONLY: dict[str, Any] = {"advantage_rule": "right_only"}
 CANDIDATES: Methods = {
     "right-only": _RIGHT_ONLY,
     "halfway": {"advantage_rule": candidates.halfway},
@@ -25,20 +25,31 @@ CANDIDATES: Methods = {
     "right-only+replay+rest": _RIGHT_ONLY | {"prompt_selection": "replay-rest"},
 }
 FROZEN = "right-only"  # the candidate that goes on to the test
-METHODS: Methods = {"grpo": {}, "zvp": {}, FROZEN: CANDIDATES[FROZEN]}
+_PAPER: dict[str, Any] = {"method": "zvp", "zvp_entropy_peak": "response"}  # the paper's formula is not the default
+METHODS: Methods = {"grpo": {}, "zvp": _PAPER, FROZEN: CANDIDATES[FROZEN]}
+# What the test's short trials chose. All three methods got the same rate.
+TUNED_RATES = {"maze": 1.3e-4, "spelling": 6e-5, "sums": 6e-4, LONG: 1.3e-4}
+TUNED_ALPHAS = {"maze": 0.1, "spelling": 0.1, "sums": 0.1, LONG: 0.032}
 RATE_FACTORS = (0.5, 2)  # of GRPO's tuned rate, as a check on the search
 
 CURES: Methods = {
     "grpo": {"method": "grpo"},
     "zvp-running": {"method": "zvp", "zvp_entropy_peak": "running"},
-    "zvp-guard": {"method": "zvp", "zvp_collapse_guard": True},
+    "zvp-guard": _PAPER | {"zvp_collapse_guard": True},
+}
+# How the page names a method whose key doesn't say what it ran.
+TITLES = {
+    "zvp": "zvp, paper's formula",
+    "zvp-running": "zvp, running peak",
+    "zvp-guard": "zvp, paper's formula with the guard",
+    "right-only": "right_only",
 }
 COLLAPSED_LENGTH = 2
 
 
 @dataclass(frozen=True)
-class Plan:
-    """The sizes. Tests shrink them."""
+class Sizes:
+    """Tests shrink them."""
 
     supervised_steps: dict[str, int] = field(default_factory=lambda: {"maze": 190, "spelling": 400})
     middle_rate: dict[str, float] = field(default_factory=lambda: {"maze": 2e-4, "spelling": 3e-4, "sums": 3e-4})

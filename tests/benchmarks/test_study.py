@@ -10,7 +10,7 @@ from scipy.stats import ttest_ind, ttest_rel
 from benchmarks.study import candidates, comparisons, maze, spelling, verdict
 from benchmarks.study.comparisons import Study, best_rate
 from benchmarks.study.page import fill, write_page
-from benchmarks.study.plan import CANDIDATES, CURES, FROZEN, LONG, METHODS, SMALL_TASKS, TASKS, Plan
+from benchmarks.study.plan import CANDIDATES, CURES, FROZEN, LONG, METHODS, SMALL_TASKS, TASKS, TUNED_RATES, Sizes
 from tests.support import MIXED, RIGHT, ROOT, WRONG, Script, make_trainer
 from trl_zvp.choices import CHOICES
 from trl_zvp.store.files import read_json
@@ -24,11 +24,10 @@ def own_table(monkeypatch):
 
 
 def test_a_tiny_study_runs_and_resumes(tmp_path, model_dir, monkeypatch, started):
-    monkeypatch.setattr(comparisons, "METHODS", {"grpo": {}})
+    monkeypatch.setattr(comparisons, "METHODS", {"grpo": {}, "zvp": METHODS["zvp"]})
     monkeypatch.setattr(comparisons, "CURES", {"grpo": {}})
     monkeypatch.setattr(maze, "MAX_TOKENS", 3)
     monkeypatch.setattr("trl_zvp.commands.compare.schedule.write_report", lambda *_: None)
-    monkeypatch.setattr("trl_zvp.commands.compare.search._REACH", 0)
     sizes = {"updates": 8, "train_problems": 32, "scored_problems": 4, "seeds": (200,), "side_seeds": 1}
     sizes |= {
         "sums_updates": 4,
@@ -37,13 +36,14 @@ def test_a_tiny_study_runs_and_resumes(tmp_path, model_dir, monkeypatch, started
         "collapse_seeds": (10,),
         "later_seeds": (300,),
     }
-    study = Study(Plan({"maze": 4}, model=model_dir, **sizes), tmp_path / "runs", tmp_path, 1)
+    study = Study(Sizes({"maze": 4}, model=model_dir, **sizes), tmp_path / "runs", tmp_path, 1)
     for task, updates in (("maze", [0, 8]), ("sums", [1, 2, 3, 4])):
         study.test(task)
         curve = read_json(tmp_path / "test" / f"{task}.json")["methods"]["grpo"]["runs"]["200"]["curve"]
         assert [point["updates"] for point in curve] == updates and curve[-1]["seconds"] > curve[0]["seconds"]
+    assert read_json(tmp_path / "runs/test/maze/zvp-seed200/_run.json")["setup"]["zvp_entropy_peak"] == "response"
     study.rates("maze")
-    assert list(read_json(tmp_path / "rates" / "maze.json")) == ["0.0001", "0.0004"]
+    assert list(read_json(tmp_path / "rates" / "maze.json")) == ["6.5e-05", "0.00026"]
     shutil.copytree(COMMITTED / "search", tmp_path / "search")
     comparisons.METHODS[FROZEN] = METHODS[FROZEN]
     study.best("maze")
@@ -64,7 +64,7 @@ def test_the_search_goes_on_until_the_best_rate_is_inside(tmp_path, monkeypatch)
     for name, value in {"compare": lambda *_, **__: {}, "_scores": scores, "folder_name": lambda x, _: x}.items():
         monkeypatch.setattr(comparisons, name, value)
     (tmp_path / "starts" / "maze").mkdir(parents=True)
-    Study(Plan(), tmp_path, tmp_path, 1).search("maze")
+    Study(Sizes(), tmp_path, tmp_path, 1).search("maze")
     search = read_json(tmp_path / "search" / "maze.json")
     assert sorted(map(float, search["halfway"])) == [2e-4, 4e-4, 8e-4, 16e-4]
     assert sorted(map(float, search["grpo"])) == [5e-5, 1e-4, 2e-4, 4e-4]
@@ -87,7 +87,6 @@ def test_the_graders():
 @pytest.mark.parametrize(
     ("rule", "expected"),
     [
-        (candidates.right_only, [4, 0, 1]),
         (candidates.halfway, [3.5, 0, 0.5]),
         (candidates.shaped, [[4, 4], [0, -0.1], [1.1, 1.1]]),
     ],
@@ -156,8 +155,9 @@ def test_the_committed_results_follow_the_protocol():
         assert all(min(map(float, t)) < float(best_rate(t)) < max(map(float, t)) for t in search.values())
     assert verdict.frozen(COMMITTED) == FROZEN
     for (task, test), count in zip(verdict.read_tests(COMMITTED).items(), (10, 10, 10, 5), strict=True):
-        seeds = [str(seed) for seed in Plan().seeds[:count]]
+        seeds = [str(seed) for seed in Sizes().seeds[:count]]
         assert {name: list(own["runs"]) for name, own in test["methods"].items()} == dict.fromkeys(METHODS, seeds), task
+        assert {own["tuned"]["learning_rate"] for own in test["methods"].values()} == {TUNED_RATES[task]}
     methods = read_json(COMMITTED / "collapse" / "comparison.json")["methods"]
     assert {name: len(m["scores"]) for name, m in methods.items()} == dict.fromkeys(CURES, 16) | {"zvp": 5}
 
