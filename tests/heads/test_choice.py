@@ -13,7 +13,7 @@ from trl import GRPOTrainer
 from tests.heads.test_packing import crash, with_lora
 from tests.support import Script, make_trainer, tiny_model
 from trl_zvp import ZVPConfig
-from trl_zvp.heads import attention, choice, chunked, kernel_check
+from trl_zvp.heads import attention, check, choice, chunked, kernel_check
 from trl_zvp.heads.table import HEADS, Head
 
 CPU = torch.device("cpu")
@@ -60,7 +60,7 @@ def test_a_subtly_wrong_attention_is_found_in_bf16(tmp_path, monkeypatch, caplog
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_right_kernels_pass_at_half_the_tolerance(monkeypatch, dtype):
-    monkeypatch.setattr(kernel_check, "_TOLERANCE", kernel_check._TOLERANCE / 2)
+    monkeypatch.setattr(check, "_TOLERANCE", check._TOLERANCE / 2)
     config = tiny_model("mistral", sliding_window=7, vocab_size=1000).config
     assert kernel_check.attention_fault(config, CPU, dtype) is None
     assert [kernel_check.head_fault(HEADS[False, trained], config, CPU, dtype) for trained in (0, 1)] == [None] * 2
@@ -172,7 +172,7 @@ def test_kernels_that_are_chosen_around_train_are_kept(tmp_path, monkeypatch, ca
         return plain(*args, **kwargs)
 
     monkeypatch.setattr(attention, "scaled_dot_product_attention", noting)
-    attention._log_once.cache_clear()
+    attention.logger.info_once.cache_clear()
     with sdpa_kernel(CUDNN):
         trainer.train()
     assert seen == {(True, False)}

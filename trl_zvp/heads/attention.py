@@ -1,18 +1,17 @@
 """Attention for a packed row, which is the only part of a backbone that needs to know its sequences."""
 
-import functools
-import logging
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
-from transformers import AttentionInterface
+from transformers import AttentionInterface, PretrainedConfig, PreTrainedModel
+from transformers.utils import logging
 
 from trl_zvp.heads.packing import Rows
 
-logger = logging.getLogger(__name__)
+logger = logging.get_logger(__name__)
 
 _NAME = "trl_zvp_packed"
 _IS_ENABLED = {
@@ -30,22 +29,17 @@ def chosen_kernels() -> tuple[str, ...] | None:
     return enabled if len(enabled) < len(_IS_ENABLED) else None
 
 
-@functools.cache
-def _log_once(kernels: tuple[str, ...]) -> None:
-    logger.info("Packed attention keeps to the SDPA kernels that are enabled: %s.", ", ".join(kernels))
-
-
 @torch.compiler.assume_constant_result
 def _kernels() -> tuple[str, ...]:
     """Asked at each call, as `sdpa_kernel` may be put around `train` alone."""
     if chosen := chosen_kernels():
-        _log_once(chosen)
+        logger.info_once("Packed attention keeps to the SDPA kernels that are enabled: %s.", ", ".join(chosen))
         return chosen
     return "FLASH_ATTENTION", "EFFICIENT_ATTENTION", "MATH"  # not cuDNN's, which is built anew for each shape
 
 
 def packed_attention(
-    _module: Any, query: Tensor, key: Tensor, value: Tensor, _mask: Any, *, packed_rows: Rows, **options: Any
+    _module: object, query: Tensor, key: Tensor, value: Tensor, _mask: object, *, packed_rows: Rows, **options: Any
 ) -> tuple[Tensor, None]:
     """From `(1, heads, tokens, size)` to `(1, tokens, heads, size)`, as transformers' attention functions."""
     buckets, restore = packed_rows.buckets, packed_rows.restore.to(value.device)
@@ -62,11 +56,9 @@ def packed_attention(
 
 
 def _has_flash(q: Tensor) -> bool:
-    return (
-        torch.backends.cuda.flash_sdp_enabled()
-        and q.dtype != torch.float32
-        and torch.cuda.get_device_capability(q.device) >= (8,)
-    )
+    """Torch's own `can_use_flash_attention` would break a compiled graph."""
+    fits = q.dtype != torch.float32 and q.size(-1) <= 256
+    return fits and torch.backends.cuda.flash_sdp_enabled() and torch.cuda.get_device_capability(q.device) >= (8,)
 
 
 def _causal(q: Tensor, k: Tensor, v: Tensor, window: int | None, scale: float) -> Tensor:
@@ -99,32 +91,32 @@ class _PackedConfig:
 
     _attn_implementation = _NAME
 
-    def __init__(self, original: Any, held: bool = False) -> None:
+    def __init__(self, original: PretrainedConfig, held: bool = False) -> None:
         self.original, self.held = original, held
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self.original, name)
 
 
-def _enter(module: Any, args: Any, kwargs: dict[str, Any]) -> None:
+def _enter(module: Any, args: tuple, kwargs: dict[str, object]) -> None:
     if "packed_rows" in kwargs and not isinstance(module.config, _PackedConfig):
         module.config = _PackedConfig(module.config)
 
 
-def _leave(module: Any, *_: Any) -> None:
+def _leave(module: nn.Module, *_: object) -> None:
     if isinstance(module.config, _PackedConfig) and not module.config.held:
         module.config = module.config.original
 
 
 @torch.compiler.disable
-def hold_packed(model: Any, held: bool) -> None:
+def hold_packed(model: PreTrainedModel, held: bool) -> None:
     """Make or undo the switch for all layers at once. Torch can't compile a checkpointed layer that makes its own."""
     for module in model.modules():
         if _enter in module._forward_pre_hooks.values():
             module.config = _PackedConfig(module.config, held) if held else module.config.original
 
 
-def accept_packed_rows(model: Any) -> None:
+def accept_packed_rows(model: PreTrainedModel) -> None:
     """Make the calls that pass `packed_rows` use `packed_attention`. All others keep the model's own attention.
 
     The switch is made in each layer's call, since activation checkpointing repeats that call in the backward pass.

@@ -2,58 +2,60 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers import PreTrainedModel
+from trl.trainer.utils import FusedCausalLMOutput
 
 from trl_zvp.heads.attention import chosen_kernels
 from trl_zvp.heads.forward import ScoringPath
 from trl_zvp.heads.packing import IGNORED
 
-# A name, our values, the right ones, and the relative error that is allowed.
-Comparison = list[tuple[str, Tensor, Tensor, float]]
+Comparison = list[tuple[str, Tensor, Tensor]]  # a name, our values and the right ones
 
-_TOLERANCE = 0.01
+_TOLERANCE = 0.01  # relative. In bf16 a right kernel alone stays within 0.4%
 # In bf16, rounding alone moved SmolLM2's by up to 0.6%, 2% and 18%. So this finds only a wrong layout or formula, and
 # `kernel_check` finds the subtle faults.
 _HALF_TOLERANCES = {"log-probabilities": 0.03, "entropies": 0.1, "gradients": 0.25, "gradients of the head": 0.25}
 
 
-def first_fault(compare: Callable[[], Comparison], source: str) -> str | None:
+def first_fault(
+    compare: Callable[[], Comparison], source: str, tolerances: dict[str, float] | None = None
+) -> str | None:
     """The error that `compare` raises, or its first values that differ from those of `source`."""
     try:
         with torch.enable_grad():
             comparison = compare()
     except Exception as error:  # kernels are chosen and compiled on their first call, and each fails in its own way
         return f"its check failed ({type(error).__name__}: {error})"
-    for name, ours, right, tolerance in comparison:
+    for name, ours, right in comparison:
+        tolerance = tolerances[name] if tolerances else _TOLERANCE
         gap, size = (float(x.detach().norm()) for x in (ours.float() - right.float(), right.float()))
         if not gap <= tolerance * size + 1e-6:
             return f"its {name} differ from {source} by {gap / max(size, 1e-30):.1%}"
     return None
 
 
-def path_fault(path: ScoringPath, model: Any, half_precision: bool) -> str | None:
+def path_fault(path: ScoringPath, model: PreTrainedModel, half_precision: bool) -> str | None:
     """What goes wrong on `path` for a routed model, or `None`. It changes no weight, gradient or random state."""
 
     def compare() -> Comparison:
         expected, actual = _results(model, model, path), _results(path.bind(model), model, path)
-        rows = zip(_HALF_TOLERANCES.items(), actual, expected, strict=False)
-        return [(name, ours, theirs, half if half_precision else _TOLERANCE) for (name, half), ours, theirs in rows]
+        return list(zip(_HALF_TOLERANCES, actual, expected, strict=False))
 
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
-        return first_fault(compare, "TRL's")
+        return first_fault(compare, "TRL's", _HALF_TOLERANCES if half_precision else None)
     finally:
         for module, training in modes.items():
             module.training = training
 
 
 @contextmanager
-def runnable_on_cpu(model: Any) -> Iterator[None]:
+def runnable_on_cpu(model: PreTrainedModel) -> Iterator[None]:
     """Set aside an attention kernel that the model will have on its GPU, and that a CPU lacks."""
     config = model.config.get_text_config()
     with ExitStack() as stack:
@@ -65,7 +67,7 @@ def runnable_on_cpu(model: Any) -> Iterator[None]:
         yield
 
 
-def _results(call: Callable[..., Any], model: Any, path: ScoringPath) -> list[Tensor]:
+def _results(call: Callable[..., FusedCausalLMOutput], model: PreTrainedModel, path: ScoringPath) -> list[Tensor]:
     embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
     # Two responses to one prompt, and one to a shorter prompt.
     mask = torch.tensor([[1] * 8, [1] * 5 + [0] * 3, [0] * 2 + [1] * 5 + [0]], device=model.device)
@@ -80,7 +82,8 @@ def _results(call: Callable[..., Any], model: Any, path: ScoringPath) -> list[Te
     loss, inputs = output.log_probs.sum(), [offset]
     if path.head is not None and path.head.differentiable is not None:
         loss = loss + output.entropy.sum()
-        inputs += [head.weight] if head.weight.requires_grad else []
+        if head.weight.requires_grad:
+            inputs.append(head.weight)
     with torch.autocast(model.device.type, enabled=False):
         gradients = torch.autograd.grad(loss, inputs)
     return [x.detach().float() for x in (output.log_probs, output.entropy, *gradients)]

@@ -1,11 +1,13 @@
 """Choose a trainer's path, and say why."""
 
-import dataclasses
+import functools
 import logging
-from typing import Any
+from dataclasses import replace
 
 import torch
 from accelerate.utils import gather_object
+from transformers import PreTrainedModel
+from trl import GRPOTrainer
 
 from trl_zvp.errors import InputError
 from trl_zvp.heads.attention import accept_packed_rows
@@ -18,16 +20,15 @@ from trl_zvp.heads.table import HEADS, Head
 logger = logging.getLogger(__name__)
 
 _HALF_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_PACKED = "real tokens, each prompt once"
 
 
-def choose_path(trainer: Any, model: Any, reference: Any) -> ScoringPath:
+def choose_path(trainer: GRPOTrainer, model: PreTrainedModel, reference: PreTrainedModel | None) -> ScoringPath:
     """Prepare the policy and the reference model, both without their wrappers, for the fastest correct path."""
     args, device = trainer.args, trainer.accelerator.device
     trained = any(parameter.requires_grad for parameter in model.get_output_embeddings().parameters())
     head = HEADS[device.type == "cuda", bool(trained or args.entropy_coef or args.use_adaptive_entropy)]
-    no_head = _setting_obstacle(trainer) or head_obstacle(model)
-    if args.entropy_backend == "auto":
-        no_head = no_head or _preference_for_trl(device, one_pass=head.differentiable is None)
+    no_head = _setting_obstacle(trainer, head) or head_obstacle(model)
     no_packing = sharing_obstacle(trainer) or attention_obstacle(model)
     for each in [model] if reference is None else [model, reference]:
         route_forward(each)
@@ -36,24 +37,19 @@ def choose_path(trainer: Any, model: Any, reference: Any) -> ScoringPath:
 
     # Every process takes one path, also where only the first has loaded the weights.
     found = gather_object([_faults(trainer, model, None if no_head else head, not no_packing)])
-    in_head, in_packing = (next(filter(None, part), None) for part in zip(*found, strict=True))
-    for fault in filter(None, [in_head, in_packing]):
+    in_head, in_packing = (max(faults, key=bool) for faults in zip(*found, strict=True))
+    for fault in {in_head, in_packing} - {None}:
         logger.warning("A part of the tuned path is off, because %s.", fault)
     no_head, no_packing = no_head or in_head, no_packing or in_packing
     if no_head and args.entropy_backend == "liger":
-        hint = ' On Hopper a trained head needs bf16 and `pip install "liger-kernel[cutedsl]"`.' * (
-            device.type == "cuda"
-        )
-        raise InputError(f"entropy_backend='liger' can't be used: {no_head}. Use 'auto' or 'trl'.{hint}")
+        raise InputError(f"entropy_backend='liger' can't be used: {no_head}. Use 'auto' or 'trl'.{head.hint}")
     logger.info("Entropy back end: %s.", f"trl, because {no_head}" if no_head else head.description)
-    logger.info(
-        "Backbone: %s.", f"padded rows, because {no_packing}" if no_packing else "real tokens, each prompt once"
-    )
+    logger.info("Backbone: %s.", f"padded rows, because {no_packing}" if no_packing else _PACKED)
     compiled = trainer.accelerator.state.dynamo_plugin.backend != "NO"
     return ScoringPath(None if no_head else head, not no_packing, trainer.temperature, compiled)
 
 
-def sharing_obstacle(trainer: Any) -> str | None:
+def sharing_obstacle(trainer: GRPOTrainer) -> str | None:
     """Why every row must run in full, in the update and in generation, whichever attention the model has."""
     if not trainer.args.pack_tokens:
         return "pack_tokens is off"
@@ -64,7 +60,9 @@ def sharing_obstacle(trainer: Any) -> str | None:
     return packing_obstacle(trainer.model)
 
 
-def _faults(trainer: Any, model: Any, head: Head | None, packed: bool) -> tuple[str | None, str | None]:
+def _faults(
+    trainer: GRPOTrainer, model: PreTrainedModel, head: Head | None, packed: bool
+) -> tuple[str | None, str | None]:
     """What goes wrong in the head, and in packing: first in their kernels, then in the whole model."""
     device, config = trainer.accelerator.device, model.config.get_text_config()
     dtype = _HALF_DTYPES.get(trainer.args.mixed_precision, model.dtype)
@@ -72,18 +70,15 @@ def _faults(trainer: Any, model: Any, head: Head | None, packed: bool) -> tuple[
     in_packing = attention_fault(config, device, dtype) if packed else None
     path = ScoringPath(None if in_head else head, packed and not in_packing, trainer.temperature)
     half_precision = bool(trainer.args.tf32) or min(dtype.itemsize, model.dtype.itemsize) < 4
-
-    def fault(**changes: Any) -> str | None:
-        return _model_fault(trainer, model, dataclasses.replace(path, **changes), half_precision)
-
-    if found := fault():
-        if path.head is not None and (alone := fault(packed=False)):
-            return alone, in_packing or fault(head=None)
+    fault = functools.partial(_model_fault, trainer, model, half_precision)
+    if found := fault(path):
+        if head_alone := fault(replace(path, packed=False)):
+            return head_alone, in_packing or fault(replace(path, head=None))
         return in_head, found
     return in_head, in_packing
 
 
-def _model_fault(trainer: Any, model: Any, path: ScoringPath, half_precision: bool) -> str | None:
+def _model_fault(trainer: GRPOTrainer, model: PreTrainedModel, half_precision: bool, path: ScoringPath) -> str | None:
     if (path.head is None and not path.packed) or (trainer.is_fsdp_enabled and model.device.type == "meta"):
         return None
     if model.device.type != "cpu" or trainer.accelerator.device.type == "cpu":
@@ -93,23 +88,15 @@ def _model_fault(trainer: Any, model: Any, path: ScoringPath, half_precision: bo
     # checked, so the CPU's can stand in for them.
     head = path.head and HEADS[False, path.head.differentiable is not None]
     with runnable_on_cpu(model):
-        return path_fault(dataclasses.replace(path, head=head), model, half_precision)
+        return path_fault(replace(path, head=head), model, half_precision)
 
 
-def _preference_for_trl(device: torch.device, one_pass: bool) -> str | None:
-    if device.type not in ("cpu", "cuda"):
-        return f"no other head is tuned for {device.type}"
-    if device.type == "cuda" and not one_pass:
-        return "the head's weight or the entropy needs a gradient, which TRL's Triton kernel gives"
-    return None
-
-
-def is_partitioned(trainer: Any) -> bool:
+def is_partitioned(trainer: GRPOTrainer) -> bool:
     return getattr(trainer.accelerator.state.deepspeed_plugin, "zero_stage", None) == 3
 
 
-def _setting_obstacle(trainer: Any) -> str | None:
-    args = trainer.args
+def _setting_obstacle(trainer: GRPOTrainer, head: Head) -> str | None:
+    args, device = trainer.args, trainer.accelerator.device.type
     if args.entropy_backend == "trl":
         return "it was asked for"
     if args.cast_lm_head_to_fp32:
@@ -120,4 +107,8 @@ def _setting_obstacle(trainer: Any) -> str | None:
         return "DeepSpeed ZeRO-3 partitions the LM head"
     if args.use_vllm and getattr(trainer.vllm_generation, "return_sampling_mask", False):
         return "log-probabilities are normalised over vLLM's top-k or top-p candidates"
+    if args.entropy_backend == "auto" and device not in ("cpu", "cuda"):
+        return f"no other head is tuned for {device}"
+    if args.entropy_backend == "auto" and device == "cuda" and head.differentiable is not None:
+        return "the head's weight or the entropy needs a gradient, which TRL's Triton kernel gives"
     return None

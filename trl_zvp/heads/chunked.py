@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import FunctionCtx
 
 # Fewer tokens would spend their time on reading the weight again.
 CHUNK_TOKENS = 256
@@ -45,7 +46,7 @@ class Recomputed(torch.autograd.Function):
     """Log-probabilities and entropy, both differentiable for both inputs. The backward pass takes the logits anew."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(ctx: FunctionCtx, hidden: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         log_probs, entropy, log_totals = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(3))
         spare = log_probs.new_empty(min(len(hidden), CHUNK_TOKENS), len(weight))
         for rows, logits in _shifted_logits(hidden, weight):
@@ -68,9 +69,9 @@ class Recomputed(torch.autograd.Function):
         for rows, logits in _shifted_logits(hidden, weight):
             log_p, upstream = logits.sub_(log_totals[rows, None]), of_log_probs[rows, None]
             # d log p[y] / dz = onehot(y) - p, and dH / dz = -p * (log p + H).
-            scale = (
-                upstream if of_entropy is None else upstream + of_entropy[rows, None] * (log_p + entropy[rows, None])
-            )
+            scale = upstream
+            if of_entropy is not None:
+                scale = upstream + of_entropy[rows, None] * (log_p + entropy[rows, None])
             of_logits = log_p.exp_().mul_(-scale).scatter_add_(1, targets[rows, None], upstream)
             torch.mm(of_logits.to(weight.dtype), weight, out=of_hidden[rows])
             if of_weight is not None:

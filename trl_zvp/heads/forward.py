@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
+from transformers import PreTrainedModel
+from transformers.utils import ModelOutput
 from trl.trainer.utils import FusedCausalLMOutput
 
 from trl_zvp.heads.attention import hold_packed
@@ -16,6 +18,7 @@ from trl_zvp.heads.packing import IGNORED, pack
 from trl_zvp.heads.table import Head
 
 _PACKABLE_INPUTS = {"input_ids", "attention_mask", "support_ids"}
+Scorer = Callable[..., FusedCausalLMOutput]
 
 
 @dataclass(frozen=True)
@@ -27,12 +30,12 @@ class ScoringPath:
     temperature: float
     compiled: bool = False
 
-    def bind(self, model: Any, with_entropy: bool = True) -> Callable[..., Any]:
+    def bind(self, model: torch.nn.Module, with_entropy: bool = True) -> Scorer:
         """`model`, for TRL to call. The path travels through every wrapper to the forward of `route_forward`."""
         return functools.partial(model, scoring=functools.partial(self._score, with_entropy))
 
     def _score(
-        self, with_entropy: bool, model: Any, trl_head: Callable[..., Any], labels: Tensor, **inputs: Any
+        self, with_entropy: bool, model: PreTrainedModel, trl_head: Scorer, labels: Tensor, **inputs: Tensor
     ) -> FusedCausalLMOutput:
         """Outputs are `(B, S - 1)`, and 0 where the next token has no label."""
         laid_out = self._lay_out(labels, inputs)
@@ -54,9 +57,9 @@ class ScoringPath:
     # The sizes in these two depend on the values of the batch, so each batch would be compiled anew.
 
     @torch.compiler.disable
-    def _lay_out(self, labels: Tensor, inputs: dict[str, Any]) -> tuple[dict[str, Any], Tensor, Tensor] | None:
+    def _lay_out(self, labels: Tensor, inputs: dict[str, Tensor]) -> tuple[dict[str, Any], Tensor, Tensor] | None:
         """The backbone's inputs, and each position's target and place in the flattened batch. `None` is TRL's way."""
-        given = {name: value for name, value in inputs.items() if value is not None}
+        given: dict[str, Any] = {name: value for name, value in inputs.items() if value is not None}
         packed = None
         if self.packed and given.keys() <= _PACKABLE_INPUTS:
             # Each number of buckets would be a graph of its own.
@@ -82,7 +85,7 @@ class ScoringPath:
 
     @torch.compiler.disable
     def _read_off(
-        self, model: Any, output: Any, labels: Tensor, targets: Tensor, places: Tensor, with_entropy: bool
+        self, model: PreTrainedModel, output: Any, labels: Tensor, targets: Tensor, places: Tensor, with_entropy: bool
     ) -> FusedCausalLMOutput:
         """From the output of TRL's head, or of the backbone if the head is ours, to the layout of `labels`."""
         scored = (targets != IGNORED).nonzero(as_tuple=True)
@@ -105,13 +108,13 @@ class ScoringPath:
         return FusedCausalLMOutput(log_probs=log_probs, entropy=entropy)
 
 
-def route_forward(model: Any) -> None:
+def route_forward(model: PreTrainedModel) -> None:
     """Let this instance's forward take the calls of `ScoringPath.bind`, so that DDP's and FSDP's hooks run."""
     trl_forward = model.forward
 
     @functools.wraps(type(model).forward)  # `generate` checks its arguments against the signature
-    def forward(self: Any, *args: Any, fused_lm_head: bool = False, scoring: Any = None, **kwargs: Any) -> Any:
-        if fused_lm_head:
+    def forward(self: PreTrainedModel, *args: object, scoring: Scorer | None = None, **kwargs: object) -> ModelOutput:
+        if kwargs.pop("fused_lm_head", False):
             trl_head = functools.partial(trl_forward.__func__, self, *args, fused_lm_head=True)
             return trl_head(**kwargs) if scoring is None else scoring(self, trl_head, **kwargs)
         # TRL's forward stays bound to the model that it patched: a deep copy would run the original's weights.

@@ -4,22 +4,19 @@ No rounding of a backbone enters here, so the tolerance can be tight for a model
 which FSDP and DeepSpeed leave on the CPU until training starts.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
+from transformers import PretrainedConfig
 
 from trl_zvp.heads.attention import packed_attention
 from trl_zvp.heads.check import Comparison, first_fault
 from trl_zvp.heads.packing import IGNORED, pack
 from trl_zvp.heads.table import Head
 
-# Right kernels stay within 0.4% in bf16. docs/performance.md has the measurements.
-_TOLERANCE = 0.01
 _TOKENS, _HIDDEN_SIZE = 32, 128
 
 
-def head_fault(head: Head, config: Any, device: torch.device, dtype: torch.dtype) -> str | None:
+def head_fault(head: Head, config: PretrainedConfig, device: torch.device, dtype: torch.dtype) -> str | None:
     """What goes wrong in `head` for the vocabulary of a model's text `config`, or `None`."""
 
     def compare() -> Comparison:
@@ -30,12 +27,13 @@ def head_fault(head: Head, config: Any, device: torch.device, dtype: torch.dtype
             for rows in (_TOKENS, config.vocab_size)
         )
         trained = head.differentiable is not None
-        inputs = [hidden.requires_grad_(), weight.requires_grad_(trained)][: 1 + trained]
+        inputs = [x.requires_grad_() for x in ([hidden, weight] if trained else [hidden])]
         log_p = (hidden @ weight.T).log_softmax(dim=1)
         targets = log_p.detach().exp().multinomial(1, generator=generator)
         upstream = torch.randn(2, _TOKENS, device=device, generator=generator)
 
-        def results(log_probs: Tensor, entropy: Any) -> list[Tensor]:
+        def results(log_probs: Tensor, entropy: Tensor | None) -> list[Tensor]:
+            assert entropy is not None
             loss = log_probs * upstream[0] + (entropy * upstream[1] if trained else 0)
             return [log_probs, entropy, *torch.autograd.grad(loss.sum(), inputs)]
 
@@ -44,17 +42,15 @@ def head_fault(head: Head, config: Any, device: torch.device, dtype: torch.dtype
         with torch.no_grad():  # another kernel gives the old and the reference log-probabilities
             old, _ = head(hidden.to(dtype), weight.to(dtype), targets[:, 0], 1.0, with_entropy=False)
         names = ("log-probabilities", "entropies", "gradients", "gradients of the head")
-        rows = [*zip(names, actual, expected, strict=False), (names[0], old, expected[0])]
-        return [(*row, _TOLERANCE) for row in rows]
+        return [*zip(names, actual, expected, strict=False), (names[0], old, expected[0])]
 
     return first_fault(compare, "plain torch's")
 
 
-def attention_fault(config: Any, device: torch.device, dtype: torch.dtype) -> str | None:
+def attention_fault(config: PretrainedConfig, device: torch.device, dtype: torch.dtype) -> str | None:
     """What goes wrong in `packed_attention` for the heads of a model's text `config`, or `None`."""
     size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     heads = (config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads)
-    windows = [None, 8] if getattr(config, "sliding_window", None) else [None]
 
     def compare() -> Comparison:
         # Three prompts, each with one response.
@@ -64,12 +60,12 @@ def attention_fault(config: Any, device: torch.device, dtype: torch.dtype) -> st
         assert packed is not None
         owner, distance = packed.source // 24, packed.positions[:, None] - packed.positions
         generator = torch.Generator().manual_seed(0)
-        rows: list[tuple[str, Tensor, Tensor]] = []
+        rows: Comparison = []
         *inputs, upstream = (
             torch.randn(1, count, len(owner), size, generator=generator).to(device, dtype).float().requires_grad_()
             for count in (*heads, heads[0])
         )
-        for window in windows:
+        for window in (None, 8):
             q, k, v = (x.repeat_interleave(heads[0] // x.size(1), dim=1) for x in inputs)
             seen = (owner[:, None] == owner) & (distance >= 0) & (distance < (window or len(owner)))
             plain = (q @ k.mT * size**-0.5).masked_fill(~seen, -torch.inf).softmax(dim=-1) @ v
@@ -78,6 +74,6 @@ def attention_fault(config: Any, device: torch.device, dtype: torch.dtype) -> st
             ours = packed_attention(None, q, k, v, None, packed_rows=packed.rows, **options)[0].transpose(1, 2)
             actual, expected = ([x, *torch.autograd.grad((x * upstream).sum(), inputs)] for x in (ours, plain))
             rows += zip(["attention's outputs"] + ["attention's gradients"] * 3, actual, expected, strict=True)
-        return [(*row, _TOLERANCE) for row in rows]
+        return rows
 
     return first_fault(compare, "plain torch's")

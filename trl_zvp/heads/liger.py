@@ -32,7 +32,7 @@ def loss_and_gradient(
 
 
 def scaled_cross_entropy(hidden: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Differentiable for both inputs. On Hopper it needs bf16 and `pip install "liger-kernel[cutedsl]"`."""
+    """Differentiable for both inputs."""
     from liger_kernel.ops.fused_linear_scaled_cross_entropy import LigerFusedLinearScaledCrossEntropyFunction
 
     loss, entropy = LigerFusedLinearScaledCrossEntropyFunction.apply(

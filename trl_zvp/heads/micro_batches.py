@@ -1,7 +1,6 @@
 """Cut the responses of an optimiser step into micro-batches of packed tokens, for all processes at once."""
 
 import bisect
-import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -36,8 +35,10 @@ def cut_by_tokens(rows: Sequence[ResponseSize], size: int, processes: int) -> Cu
     # Whole groups share the most, and single rows even out best.
     for pieces in (_groups(running, size, room), [[row] for row in running]):
         fewest = min(math.ceil(_tokens(running) / (room * processes)), math.ceil(len(running) / (size * processes)))
-        tries = (_spread(pieces, used * processes, size, room) for used in range(fewest, count + 1))
-        choices += itertools.islice(filter(None, tries), 1)
+        for used in range(fewest, count + 1):
+            if parts := _spread(pieces, used * processes, size, room):
+                choices.append(parts)
+                break
 
     def turns(parts: list[MicroBatch]) -> Cut:
         """Processes meet after every micro-batch, so parts of like cost run side by side."""

@@ -3,10 +3,9 @@
 Each function gives the reason, or `None`.
 """
 
-from typing import Any
-
 from accelerate.utils import is_peft_model
 from torch import nn
+from transformers import PreTrainedModel
 
 from trl_zvp.heads.attention import chosen_kernels
 
@@ -15,7 +14,7 @@ _LOGIT_SCALES = ("logit_scale", "logits_scaling", "lm_head_multiplier", "output_
 _PLAIN_DECODERS = ("llama", "qwen2", "qwen3", "mistral", "gemma3_text", "gemma3")
 
 
-def head_obstacle(model: Any) -> str | None:
+def head_obstacle(model: PreTrainedModel) -> str | None:
     """Our heads compute `hidden @ weight.T`, and nothing else."""
     head, config = model.get_output_embeddings(), model.config.get_text_config()
     if type(head) is not nn.Linear:
@@ -32,7 +31,7 @@ def head_obstacle(model: Any) -> str | None:
     return None
 
 
-def packing_obstacle(model: Any) -> str | None:
+def packing_obstacle(model: PreTrainedModel) -> str | None:
     """Packing needs each token's state to depend on nothing but the tokens before it. It takes PEFT's wrapper too."""
     adapters, model = getattr(model, "peft_config", {}), model.get_base_model() if is_peft_model(model) else model
     config = model.config.get_text_config()
@@ -54,7 +53,7 @@ def packing_obstacle(model: Any) -> str | None:
     return None
 
 
-def attention_obstacle(model: Any) -> str | None:
+def attention_obstacle(model: PreTrainedModel) -> str | None:
     """Packed attention is SDPA, which must not replace an attention that the user chose."""
     chosen, kernels = model.config.get_text_config()._attn_implementation, chosen_kernels() or ()
     if chosen != "sdpa":

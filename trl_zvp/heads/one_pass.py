@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-Kernel = Callable[[Tensor, Tensor, Tensor, bool], tuple[Tensor, Any]]
+Kernel = Callable[[Tensor, Tensor, Tensor, bool], tuple[Tensor, Tensor | None]]
 
 
 class OnePass(torch.autograd.Function):
@@ -22,6 +22,7 @@ class OnePass(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, kernel: Kernel) -> tuple[Tensor, Tensor]:
         loss, hidden_grad = kernel(hidden, weight, targets, True)
+        assert hidden_grad is not None
         # A difference of two rounded numbers, which can fall just below 0.
         entropy = (loss - torch.linalg.vecdot(hidden.float(), hidden_grad.float())).clamp_(min=0)
         ctx.save_for_backward(hidden_grad)

@@ -17,6 +17,7 @@ class Head:
     description: str
     kernel: Kernel
     differentiable: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]] | None = None
+    hint: str = ""  # for the error, where it was asked for and can't be used
 
     def __call__(
         self, hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, with_entropy: bool = True
@@ -43,10 +44,11 @@ class Head:
             return OnePass.apply(hidden, weight, targets, self.kernel)
 
 
+_HOPPER = ' On Hopper a trained head needs bf16 and `pip install "liger-kernel[cutedsl]"`.'
 # By whether the device is a CUDA GPU, and whether the weight or the entropy needs a gradient.
 HEADS = {
     (True, False): Head("one pass of Liger's Triton kernel", liger.loss_and_gradient),
-    (True, True): Head("Liger's scaled cross-entropy", liger.loss_and_gradient, liger.scaled_cross_entropy),
+    (True, True): Head("Liger's scaled cross-entropy", liger.loss_and_gradient, liger.scaled_cross_entropy, _HOPPER),
     (False, False): Head("one pass in chunked torch", chunked.loss_and_gradient),
     (False, True): Head("two passes in chunked torch", chunked.loss_and_gradient, chunked.Recomputed.apply),
 }
