@@ -15,7 +15,9 @@ from trl_zvp.code_digests import code_digest, logic_digest
 from trl_zvp.data.templates import Template
 from trl_zvp.errors import InputError
 from trl_zvp.method.classifier import KNOWN_CORRECTNESS_REWARDS
+from trl_zvp.redaction import without_secrets
 from trl_zvp.store.files import Record
+from trl_zvp.store.record import RunRecord
 from trl_zvp.user_code import import_function, import_path
 
 # The settings of a trainer's config that belong to the task.
@@ -116,6 +118,23 @@ class Task:
         digests = {what: [code_digest(code.value) for code in self.of_role(*roles)] for what, roles in groups.items()}
         return digests | {"what the task's code uses": [logic_digest(c.value) for c in self.code if callable(c.value)]}
 
+    def code_record(self) -> RunRecord:
+        """It changes when the code does."""
+        groups = {"the reward code": ["reward_funcs"], "the tools' code": ["tools", "environment_factory"]}
+        return RunRecord.of_code({what: [c.value for c in self.of_role(*roles)] for what, roles in groups.items()})
+
+    def scoring_record(self) -> RunRecord:
+        """All of the task that a score depends on, the prompt aside."""
+        paths = [code.path or "" for code in self.of_role("reward_funcs")]
+        settings = {name: self.settings.get(name) for name in (*JUDGING, "max_tool_calling_iterations")}
+        settings["rewards"] = self.reward_names
+        settings["reward_arguments"] = [path[path.index("(") :] for path in paths if path.endswith(")")]
+        settings["reward_weights"] = settings["reward_weights"] or [1.0] * len(self.reward_names)
+        settings["tools"] = [code.name for code in self.of_role("tools", "environment_factory")] or None
+        if not self.is_agent:
+            settings["max_tool_calling_iterations"] = None
+        return RunRecord(settings) | self.code_record()
+
     def with_code(self, roles: Iterable[str], code: list[Code]) -> Self:
         """With `code` in place of all that had these roles."""
         return replace(self, code=[own for own in self.code if own.role not in roles] + code)
@@ -126,7 +145,7 @@ class Task:
             raise InputError(
                 f"{run} was trained with {', '.join(f'the {ROLES[code.role]} {code.name}' for code in lost)}, which "
                 "can't be rebuilt from its folder. Code is imported only for a run that was trained on this machine, "
-                "and only from a module, not from a script or notebook. Give it with "
+                "and only from a module, not from a script or notebook, nor with a key among its arguments. Give it with "
                 f"{' and '.join(dict.fromkeys(f'--{code.role}' for code in lost))}, or to evaluate_model under the "
                 "same name. For plain mathematics, give --reward_funcs math_reward."
             )
@@ -142,7 +161,10 @@ class Task:
         ]
         public["data"] = self.data and (Path(self.data).name if os.path.exists(self.data) else self.data)
         local = {name: public.pop(name) for name in ("held_out", "folder")}
-        return public, local | {"paths": [code.path for code in self.code]}
+        # A path that holds a secret is of no use without it, so `eval` asks for that code again.
+        local["paths"] = [code.path if code.path == without_secrets(code.path) else None for code in self.code]
+        public["data"], local["held_out"] = without_secrets(public["data"]), without_secrets(local["held_out"])
+        return public, local
 
     @classmethod
     def from_setup(cls, setup: Record) -> Self:

@@ -117,11 +117,11 @@ def test_one_writer_and_no_stale_lock(train):
     with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
         other.stdout.readline()
         status, errors = train(max_steps=2)
-        assert (status, main(evaluate)) == (2, 2) and "Another `train` is writing" in errors
+        assert (status, main(evaluate)) == (2, 2) and "Another command is writing" in errors
         other.kill()
     assert (train(max_steps=2)[0], main(evaluate)) == (0, 0)
     assert json.loads(Path("run/eval/results.json").read_text())["update"] == 2
-    with sole_writer(Path("run/eval"), "eval"), pytest.raises(ValueError, match="Another `eval`"):
+    with sole_writer(Path("run/eval"), "eval"), pytest.raises(ValueError, match="Another command"):
         evaluate_model("run", "sums.csv")
 
 

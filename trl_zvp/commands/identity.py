@@ -16,13 +16,27 @@ from trl_zvp.code_digests import code_digest, logic_digest
 from trl_zvp.commands.assembly import Assembly
 from trl_zvp.config import LENGTH, MonitoredGRPOConfig
 from trl_zvp.store.files import COMMAND, Record, changed, describe_change
-from trl_zvp.trainers.description import input_digests
+from trl_zvp.store.record import RunRecord
+from trl_zvp.store.saved_models import model_file, weights_digest
+from trl_zvp.trainers.description import input_digests, training_record
 
 logger = logging.getLogger(__name__)
 
 _HELD_OUT = ("eval_dataset_name", "dataset_test_split", "max_eval_problems", "overwrite", "pass_rates")
 # A file or folder may move, as long as its content stays.
 PATHS = {"dataset_name": "the data", "model_name_or_path": "the starting model"}
+
+
+def recipe_record(assembly: Assembly) -> RunRecord:
+    """Call this before the trainer is built, which changes some of the settings."""
+    task, args, model = assembly.recipe
+    method = METHODS[task.method].with_settings(args)
+    settings = dataclasses.asdict(task) | dataclasses.asdict(model) | args.defining_settings(method)
+    name, revision = model.model_name_or_path, model.model_revision
+    config = model_file(name, "adapter_config.json", revision) or model_file(name, "config.json", revision)
+    # In the Hub's cache, a file lies in the folder of its commit.
+    weights = weights_digest(name) or (config and config.parent.name)
+    return training_record(settings, assembly.task, method, assembly.train_dataset, weights).without(*_HELD_OUT)
 
 
 def describe(assembly: Assembly) -> Record:

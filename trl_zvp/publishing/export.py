@@ -13,10 +13,10 @@ from transformers import BitsAndBytesConfig
 from trl_zvp.errors import InputError, ZVPWarning, require_choice
 from trl_zvp.publishing import card, scores, usage
 from trl_zvp.store.fingerprint import fingerprint_of, fixed_tokens, log_probabilities
+from trl_zvp.store.folders import owning
 from trl_zvp.store.loading import SavedModel
 from trl_zvp.store.saved_models import model_file, weight_files
 from trl_zvp.store.setup import write_setup
-from trl_zvp.store.writing import naming_a_full_disk, sole_writer
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ def export_model(
     options = {"device_map": "cpu", "dtype": setup.get("dtype", "float32")}
     if setup.get("quantization"):
         options["quantization_config"] = BitsAndBytesConfig.from_dict(setup["quantization"])
-    with sole_writer(folder, "export"), naming_a_full_disk(str(folder)), torch.no_grad():
+    with owning(folder), torch.no_grad():
         merged, loss = _merged(saved.load(in_float32=True, **options), saved.name, fixed_tokens(tokenizer), dtype)
         is_chat = isinstance(setup.get("task", {}).get("template"), list)
         merged.generation_config.eos_token_id = saved.end_tokens(tokenizer, is_chat)

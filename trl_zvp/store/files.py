@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from trl_zvp.errors import InputError
+from trl_zvp.store import upgrades
+from trl_zvp.store.folders import write_text
 
 Record = dict[str, Any]
 # What these settings were for a record that doesn't have them.
@@ -15,7 +17,7 @@ ADDED: Record = {"tools": None, "environment_factory": None}
 
 @dataclass(frozen=True)
 class StoredFile:
-    """To change a file's format, add to its `upgrades` the function that turns the last version into the new one."""
+    """To change a file's format, add to its `upgrades` a function of upgrades.py that turns the last into the new one."""
 
     name: str
     upgrades: tuple[Callable[[Record], Record], ...] = ()
@@ -28,11 +30,7 @@ class StoredFile:
         return (folder / self.name).is_file()
 
     def write(self, folder: Path, data: Record) -> None:
-        """A crash leaves the old file or the new one, never a part."""
-        folder.mkdir(parents=True, exist_ok=True)
-        draft = folder / f"_{self.name}.tmp"
-        draft.write_text(json.dumps({"format_version": self.version, **data}, indent=1) + "\n", encoding="utf-8")
-        draft.replace(folder / self.name)
+        write_text(folder / self.name, json.dumps({"format_version": self.version, **data}, indent=1) + "\n")
 
     def read(self, folder: Path) -> Record:
         """The content in today's format, whichever release wrote it."""
@@ -50,15 +48,8 @@ class StoredFile:
         return data
 
 
-def _nest_settings(settings: Record) -> Record:
-    """Version 1 held a few settings and nothing else. Its default threshold was 0, which is now "unset"."""
-    if settings.get("zvp_reward_threshold") == 0:
-        del settings["zvp_reward_threshold"]
-    return {"settings": settings, "fingerprints": {}, "finished": None}
-
-
-RUN = StoredFile("_run.json")
-COMMAND = StoredFile("_command.json", (_nest_settings,))
+RUN = StoredFile("_run.json", (upgrades.first_run,))
+COMMAND = StoredFile("_command.json", (upgrades.first_command, dict))  # `RunRecord.from_json` reads version 2
 CARD = StoredFile("_card.json")
 SETUP = StoredFile("training_setup.json", (dict,))  # `read_setup` completes version 1 from the next two
 TASK = StoredFile("_task.json")

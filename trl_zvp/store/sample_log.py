@@ -2,24 +2,33 @@
 
 import json
 from collections import defaultdict
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from trl_zvp.errors import InputError
-from trl_zvp.store.files import EVAL_SETTINGS, describe_changes
+from trl_zvp.redaction import without_secrets
+from trl_zvp.store.files import EVAL_SETTINGS
+from trl_zvp.store.folders import write_text
+from trl_zvp.store.record import RunRecord
 from trl_zvp.store.sampling import Sampling
 
-# What the settings were before they were stored.
-EARLIER_SETTINGS: dict[str, Any] = dict.fromkeys(["model_revision", "chat_template", "quantization", "reward_details"])
-EARLIER_SETTINGS |= {"rewards": ["math_reward"], "tools": None, "base_model": None} | asdict(Sampling())
+EARLIER_SETTINGS: dict[str, Any] = {"rewards": ["math_reward"]}
 # Scores differ for reasons other than the model when one of these does.
-_DECISIVE = (*Sampling.__dataclass_fields__, "prompt_template", "rewards", "reward_details", "tools")
+_DECISIVE = (
+    *Sampling.__dataclass_fields__,
+    *("prompt_template", "rewards", "reward_arguments", "reward_weights", "zvp_correctness_reward"),
+    *("zvp_reward_threshold", "tools", "max_tool_calling_iterations"),
+)
 START_FOLDER = "eval-start"  # in a run, for the evaluation of the model that it started from
 
 
 def evaluation_settings(results: dict[str, Any]) -> dict[str, Any]:
-    return {name: (EARLIER_SETTINGS | results["settings"])[name] for name in _DECISIVE}
+    record = RunRecord.from_json(results)
+    return {name: record.settings[name] for name in _DECISIVE} | record.released_code | record.code
+
+
+def evaluation_record(folder: Path) -> RunRecord | None:
+    return RunRecord.from_json(EVAL_SETTINGS.read(folder)) if EVAL_SETTINGS.exists(folder) else None
 
 
 def stored_benchmarks(folder: Path) -> dict[str, dict[str, Any]]:
@@ -31,37 +40,34 @@ class SampleLog:
 
     Args:
         folder: Where the evaluation writes.
-        settings: All that decides the samples.
+        record: All that decides the samples.
         benchmarks: For each name, a `digest` of its problems and their `size`.
     """
 
-    def __init__(self, folder: Path, settings: dict[str, Any], benchmarks: dict[str, dict[str, Any]]) -> None:
+    def __init__(self, folder: Path, record: RunRecord, benchmarks: dict[str, dict[str, Any]]) -> None:
+        if isinstance(record, dict):  # until eval hands over a record
+            record = RunRecord.from_json({"settings": json.loads(json.dumps(record))})
         self._path = folder / "samples.jsonl"
         self.samples: dict[str, dict[int, list[dict[str, Any]]]] = defaultdict(dict)
         self.benchmarks = benchmarks
         if self._path.exists() and self._path.stat().st_size:
-            if not EVAL_SETTINGS.exists(folder):
+            if (stored := evaluation_record(folder)) is None:
                 raise InputError(f"{self._path} has no {EVAL_SETTINGS.name} beside it. Use another output_dir.")
-            stored = EVAL_SETTINGS.read(folder)
-            if settings["weights"] and settings["weights"] == stored["settings"]["weights"]:
-                del stored["settings"]["model"]  # the same weights may have moved
-            other = [
-                name
-                for name, data in benchmarks.items()
-                if stored["benchmarks"].get(name, data)["digest"] != data["digest"]
-            ]
-            changes = [
-                describe_changes(EARLIER_SETTINGS | stored["settings"], settings),
-                *(f"{name} has other problems" for name in other),
-            ]
-            if any(changes):
+            if record.settings["weights"]:  # they may have moved
+                stored = stored.without("model")
+            changes, earlier = list(stored.differences(record).values()), stored_benchmarks(folder)
+            for name in benchmarks.keys() & earlier.keys():
+                if benchmarks[name]["digest"] != earlier[name]["digest"]:
+                    changes.append(f"{name} has other problems")
+            if changes:
                 raise InputError(
-                    f"{folder} holds samples made under other settings: {'; '.join(filter(None, changes))}. Use "
-                    "another output_dir."
+                    f"{folder} holds samples made under other settings: {'; '.join(changes)}. Use another output_dir."
                 )
-            self.benchmarks = stored["benchmarks"] | benchmarks
-            self._recover(settings["num_samples"])
-        EVAL_SETTINGS.write(folder, {"settings": settings, "benchmarks": self.benchmarks})
+            self.benchmarks = earlier | benchmarks
+            self._recover(record.settings["num_samples"])
+        EVAL_SETTINGS.write(
+            folder, record.as_json() | {"benchmarks": {name: without_secrets(b) for name, b in self.benchmarks.items()}}
+        )
 
     def add(self, samples: list[dict[str, Any]]) -> None:
         """Append all samples of some problems."""
@@ -91,6 +97,4 @@ class SampleLog:
     def rewrite(self) -> None:
         """Make the file hold `samples` as they are now."""
         whole = (sample for problems in self.samples.values() for group in problems.values() for sample in group)
-        draft = self._path.with_name("_samples.tmp")
-        draft.write_text("".join(json.dumps(sample, default=str) + "\n" for sample in whole), encoding="utf-8")
-        draft.replace(self._path)
+        write_text(self._path, "".join(json.dumps(sample, default=str) + "\n" for sample in whole))

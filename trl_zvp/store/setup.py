@@ -12,6 +12,7 @@ from pathlib import Path
 
 from huggingface_hub import constants
 
+from trl_zvp.store import upgrades
 from trl_zvp.store.files import COMMAND, RUN, SETUP, TASK, TEMPLATE, Record, StoredFile
 from trl_zvp.store.saved_models import model_file
 
@@ -53,30 +54,10 @@ def read_setup(model: str, revision: str | None = None) -> Record:
     setup = stored(SETUP)
     if "task" in setup:
         return setup | {"local": _signed(model, setup.get("local"), setup.pop("signature", None))}
-    return _from_three_files(model, setup, stored(TEMPLATE))
-
-
-def _from_three_files(model: str, setup: Record, template: Record) -> Record:
-    """Version 1 spread the task over three files, and the release before it kept only a template and the command."""
     folder = Path(model)
     run = folder.parent if folder.name.startswith("checkpoint-") else folder
-    record = TASK.read(folder) if TASK.exists(folder) else {}
-    local = _signed(model, record.get("task"), record.get("signature"))
-    command = COMMAND.read(run)["settings"] if COMMAND.exists(run) else {}
-    names = setup.pop("rewards", None) or command.get("reward_funcs")
-    if not (names or template):
-        return {}
-    settings = local.get("rewards", {})
-    paths, reward_model = settings.pop("reward_funcs", None), settings.pop("reward_model_name_or_path", None)
-    code = [{"role": "reward_funcs", "name": name, "ours": name == "math_reward"} for name in names or ()]
-    if reward_model:
-        paths, code[-1]["role"] = [*paths, reward_model], "reward_model_name_or_path"
-    settings["chat_template_kwargs"] = template.get("chat_template_kwargs")
-    task = {"code": code, "settings": settings, "template": template.get("template")}
-    stored = RUN.read(run).get("setup", {}) if RUN.exists(run) else {}
-    return setup | {
-        "base": {"revision": stored.get("model_init_kwargs", {}).get("revision") or command.get("model_revision")},
-        "task": task | {"from_recipe": local.get("from_recipe", False)},
-        "sampling": stored,
-        "local": local and {"paths": paths, "folder": local["folder"], "held_out": local["data"]},
-    }
+    task, command, trained = (
+        file.read(place) if file.exists(place) else {} for file, place in ((TASK, folder), (COMMAND, run), (RUN, run))
+    )
+    local = _signed(model, task.get("task"), task.get("signature"))
+    return dict(upgrades.setup_from_four_files(setup, stored(TEMPLATE), local, command, trained))

@@ -6,7 +6,9 @@ from typing import Any
 
 from datasets import Dataset
 
+from trl_zvp.choices import Method
 from trl_zvp.store.files import Record
+from trl_zvp.store.record import DATA, MODEL, RunRecord
 from trl_zvp.store.saved_models import model_file, weights_digest
 from trl_zvp.task import Task
 
@@ -19,6 +21,14 @@ def data_digest(data: Any) -> str | None:
     for rows in data.with_format(None).iter(1000):
         digest.update(json.dumps(rows, sort_keys=True, default=lambda value: type(value).__name__).encode())
     return digest.hexdigest()[:16]
+
+
+def training_record(
+    settings: dict[str, object], task: Task, method: Method, data: object, weights: str | None
+) -> RunRecord:
+    """`weights` tells the starting model from any other."""
+    rule = RunRecord.of_code({"the advantage rule's code": [method.rule]})
+    return RunRecord(settings, {DATA: data_digest(data), MODEL: weights}) | task.code_record() | rule
 
 
 def input_digests(task: Task, data: Any, model: str, revision: str | None) -> Record:

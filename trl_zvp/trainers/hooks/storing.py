@@ -16,14 +16,17 @@ from trl_zvp.config import LENGTH
 from trl_zvp.data.templates import infer_template
 from trl_zvp.patching import patched
 from trl_zvp.publishing import card, contents, hub, scores, usage
+from trl_zvp.redaction import without_secrets
 from trl_zvp.store.files import RUN, Record
 from trl_zvp.store.fingerprint import fingerprint_of
+from trl_zvp.store.folders import naming_a_full_disk
+from trl_zvp.store.record import RunRecord
 from trl_zvp.store.sampling import Sampling
+from trl_zvp.store.saved_models import weights_digest
 from trl_zvp.store.setup import write_setup
-from trl_zvp.store.writing import naming_a_full_disk
 from trl_zvp.task import SETTINGS, Code, Task
 from trl_zvp.trainers.base_model import Base
-from trl_zvp.trainers.description import data_digest
+from trl_zvp.trainers.description import data_digest, training_record
 from trl_zvp.trainers.hooks.resuming import ResumingHooks
 
 
@@ -72,18 +75,23 @@ class StoringHooks(ResumingHooks):
         )
 
     @cached_property
-    def setup(self) -> dict[str, Any]:
+    def run_record(self) -> RunRecord:
         """All that decides what an update does."""
-        adapter = getattr(self.model, "active_peft_config", None)
-        return {
-            "model": self.model.config.name_or_path,
-            "data": data_digest(self.train_dataset),
+        name, adapter = self.model.config.name_or_path, getattr(self.model, "active_peft_config", None)
+        settings = {
+            "model": name,
             "rewards": self.reward_func_names,
             "tools": [tool.__name__ for tool in self.tools] or None,
             "adapter": adapter and {name: getattr(adapter, name, None) for name in ("r", "lora_alpha", "lora_dropout")},
             "trained_parameters": self.get_num_trainable_parameters(),
             **self.args.defining_settings(self.choices),
         }
+        weights = (name and weights_digest(name)) or name
+        return training_record(settings, self.task, self.choices, self.train_dataset, weights)
+
+    @property
+    def setup(self) -> dict[str, Any]:
+        return self.run_record.settings | {"data": self.run_record.inputs["the data"]}
 
     @cached_property
     def _held_out_digests(self) -> list[str | None]:
@@ -109,6 +117,8 @@ class StoringHooks(ResumingHooks):
             length = {name: getattr(self.args, name) for name in LENGTH}
             record = {"method": self.choices.name, "settings": self.args.settings_of(self.choices), "samples": samples}
             record |= {"held_out": self._held_out_digests, "sampling": asdict(Sampling.of(vars(self.args)))}
+            record = without_secrets(record | {"samples": None}) | {"samples": samples}
+            record["record"] = (self.run_record | RunRecord(length)).as_json()
             RUN.write(run, record | {"setup": self.setup | length, "alarms": self.tracker.alarms.fired | earlier})
 
     def _setup_record(self) -> Record:
@@ -130,7 +140,7 @@ class StoringHooks(ResumingHooks):
     def _save(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
         folder, run = Path(output_dir or self.args.output_dir), Path(self.args.output_dir)
         hub.keep_tokens_out_of_pickles(self.args)
-        with naming_a_full_disk(str(folder)):
+        with naming_a_full_disk(folder):
             if self.args.should_save:
                 setup = self._setup_record()
                 setup["behaviour"] = None if self._is_sharded else fingerprint_of(self.model, self.text_tokenizer)
@@ -141,7 +151,7 @@ class StoringHooks(ResumingHooks):
             super()._save(output_dir, *args, **kwargs)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        with naming_a_full_disk(self.args.output_dir):
+        with naming_a_full_disk(Path(self.args.output_dir)):
             self.write_run_record()
             super()._save_checkpoint(model, trial)
 
