@@ -87,4 +87,4 @@ def test_a_file_all_that_it_imports_and_the_table_that_it_loads(tmp_path):
 
 def test_every_python_gives_the_same_digest():
     cell = "K = 2\ndef f(xs, *, w=0.5):\n    return [f'{x!r:>{K}} {w:.1f}' for x in xs if not x or x[0] in {'a', 'b'}]"
-    assert source_digest(in_a_notebook(cell)) == "PIN"
+    assert source_digest(in_a_notebook(cell)) == "91b23098794ebe11"

@@ -96,12 +96,12 @@ class _Reach:
         elif isinstance(value, staticmethod | classmethod | functools._lru_cache_wrapper):
             self.visit(name, value.__wrapped__)
         else:
-            self._visit_object(value)
+            self._visit_object(value, is_given=not name)
 
-    def _visit_object(self, value: object) -> None:
-        """A library's object, such as a client or a model, is passed over."""
+    def _visit_object(self, value: object, is_given: bool) -> None:
+        """A library's object, such as a client or a model, is passed over, unless it is the reward itself."""
         kinds = list(filter(_is_users_class, (value if isinstance(value, type) else type(value)).__mro__))
-        for owner in [*kinds, value] if kinds else ():
+        for owner in [*kinds, value] if kinds or (is_given and not hasattr(value, "forward")) else ():
             for name, item in sorted(getattr(owner, "__dict__", {}).items()):
                 if not name.startswith("__") or isinstance(item, FunctionType):
                     self.visit(name, item)

@@ -145,9 +145,9 @@ class Task:
             raise InputError(
                 f"{run} was trained with {', '.join(f'the {ROLES[code.role]} {code.name}' for code in lost)}, which "
                 "can't be rebuilt from its folder. Code is imported only for a run that was trained on this machine, "
-                "and only from a module, not from a script or notebook, nor with a key among its arguments. Give it with "
-                f"{' and '.join(dict.fromkeys(f'--{code.role}' for code in lost))}, or to evaluate_model under the "
-                "same name. For plain mathematics, give --reward_funcs math_reward."
+                "and only from a module, not from a script or notebook, nor with a key among its arguments. Give it "
+                f"with {' and '.join(dict.fromkeys(f'--{code.role}' for code in lost))}, or to evaluate_model under "
+                "the same name. For plain mathematics, give --reward_funcs math_reward."
             )
         with contextlib.chdir(self.folder if os.path.isdir(self.folder) else "."):
             return replace(self, code=[Code.of(c.role, c.path, c.key) if c.value is None else c for c in self.code])

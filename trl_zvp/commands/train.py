@@ -1,42 +1,45 @@
 """`trl-zvp train`: run a recipe, and resume it after a crash. A folder is never given to another run unasked."""
 
+import copy
 import dataclasses
 import logging
+import shlex
 import shutil
 from contextlib import nullcontext
 from pathlib import Path
+from typing import NamedTuple
 
 from transformers import TrainerState
 
-from trl_zvp.commands import identity
+from trl_zvp import defaults
 from trl_zvp.commands.assembly import Assembly
-from trl_zvp.config import LENGTH
+from trl_zvp.commands.identity import recipe_record
+from trl_zvp.config import LENGTH, MonitoredGRPOConfig
 from trl_zvp.errors import InputError
 from trl_zvp.publishing import hub
 from trl_zvp.recipe import Recipe
 from trl_zvp.store import files
 from trl_zvp.store.checkpoints import checkpoint_fault, last_whole_checkpoint
-from trl_zvp.store.files import COMMAND, Record
+from trl_zvp.store.files import COMMAND
+from trl_zvp.store.folders import matching, owning, require_absent
+from trl_zvp.store.record import RunRecord, command_record, trainer_record
 from trl_zvp.store.sampling import Sampling
-from trl_zvp.store.saved_models import weight_files
-from trl_zvp.store.writing import sole_writer
+from trl_zvp.store.saved_models import MODEL_FILES, weight_files
 from trl_zvp.trainers.presets import MonitoredGRPOTrainer
 
 logger = logging.getLogger(__name__)
 
 # The beginnings of the settings that a checkpoint's optimiser and weights bring with them.
-_IN_THE_CHECKPOINT = (
-    "learning_rate",
-    "weight_decay",
-    "adam_",
-    "optim",
-    "use_peft",
-    "lora_r",
-    "lora_target",
-    "use_dora",
-)
-_WORDS = ("none", "true", "false")  # any other resume_from_checkpoint is a path
+_IN_CHECKPOINT = ("learning_rate", "weight_decay", "adam_", "optim", "use_peft", "lora_r", "lora_target", "use_dora")
+_RECORDS = (files.RUN, files.CARD, files.TASK, files.HELD_OUT)
+_WRITTEN = (*MODEL_FILES, *(file.name for file in _RECORDS), "README.md", "trainer_state.json", "training_args.bin")
 _REPLACE = "Use another output_dir, or pass --overwrite true to replace it"
+
+
+class _Plan(NamedTuple):
+    assembly: Assembly
+    record: RunRecord
+    changes: dict[str, str]  # from the run that it goes on from
 
 
 def train(recipe: Recipe) -> MonitoredGRPOTrainer:
@@ -44,103 +47,152 @@ def train(recipe: Recipe) -> MonitoredGRPOTrainer:
     args, run = recipe.args, Path(recipe.args.output_dir)
     if args.push_to_hub:
         hub.require_token(args.hub_token)
-    wanted = args.resume_from_checkpoint
-    if str(wanted).lower() not in _WORDS and (
-        fault := checkpoint_fault(Path(wanted), args.world_size, args.save_only_model)
-    ):
-        raise InputError(f"Can't resume from {wanted}: {fault}.")
-    with sole_writer(run, "train") if args.process_index == 0 else nullcontext():
-        assembly = Assembly(recipe)
-        current, stored = identity.describe(assembly), identity.stored_description(run)
-        checkpoint, replace = None, False
-        try:
-            checkpoint = _starting_checkpoint(recipe, stored, current)
-        except _Occupied:
-            if not recipe.task.overwrite:
-                raise
-            replace = True
-        if stored and not replace and _is_finished(run, stored, current):
-            if not recipe.task.overwrite:
-                return _finished_run(assembly)
-            checkpoint, replace = None, True
+    named = _named_checkpoint(args)
+    with owning(run) if args.process_index == 0 else nullcontext():
+        found = last_whole_checkpoint(run, args.world_size, args.save_only_model)
+        checkpoint, plan, replace = named or found, None, False
+        is_own = checkpoint is not None and checkpoint.resolve().parent == run.resolve()
+        if found or weight_files(run):
+            plan, is_finished = _plan(recipe, run), _is_finished(args)
+            obstacle = _obstacle(args, plan.changes, found, is_own, is_finished)
+            if recipe.task.overwrite:
+                replace = is_finished or obstacle is not None
+            elif obstacle:
+                raise InputError(obstacle)
+            elif is_finished:
+                return _finished_run(plan.assembly)
+        elif not COMMAND.exists(run):
+            require_absent(run, _WRITTEN)
         if replace and Path(recipe.model.model_name_or_path).resolve().is_relative_to(run.resolve()):
             raise InputError(f"The starting model lies in {run}, so that folder can't be overwritten.")
+        if replace and is_own:
+            checkpoint = None
+        if plan is None or replace or not is_own:
+            plan = _plan(recipe, checkpoint and checkpoint.resolve().parent)
+        _require_resumable(checkpoint, plan.changes)
 
-        trainer = assembly.trainer()
+        trainer = plan.assembly.trainer()
         trainer.accelerator.wait_for_everyone()  # every process has read the folder as it was
-        if args.should_save:
-            if replace:
-                _clear(run)
-            COMMAND.write(run, current)
-        logger.info("Method: %s.%s", trainer.method, f" Resuming from {checkpoint}." if checkpoint else "")
-        args.eval_on_start |= trainer.eval_dataset is not None and checkpoint is None
-        trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
-        logs = (log for log in trainer.state.log_history if log["step"] == trainer.state.global_step)
-        is_scored = any("eval_accuracy" in log for log in logs) and not args.load_best_model_at_end
-        if trainer.eval_dataset is not None and not is_scored:
-            trainer.evaluate()
-            trainer.save_state()
-        logger.info("Saving the model in %s.", run)
-        trainer.save_without_pushing()
-        if args.should_save:
-            COMMAND.write(run, current | {"finished": trainer.state.global_step})
-        if args.push_to_hub:
-            trainer.push_to_hub()
-    if (gain := trainer.gain_over_start()) and args.should_log:
-        chosen = " These problems also chose the checkpoint, which flatters it a little." * args.load_best_model_at_end
-        logger.info("%s%s\nSampling: %s.", gain, chosen, Sampling.of(vars(args)))
+        if replace and args.should_save:
+            _clear(run)
+        length = RunRecord({name: getattr(args, name) for name in LENGTH})
+        _train_and_save(trainer, plan.record | length, checkpoint)
+    if args.should_log:
+        _conclude(trainer)
     return trainer
 
 
-class _Occupied(InputError):
-    """The folder holds something that `overwrite` may replace."""
+def _named_checkpoint(args: MonitoredGRPOConfig) -> Path | None:
+    if str(args.resume_from_checkpoint).lower() in ("none", "true", "false"):
+        return None
+    checkpoint = Path(args.resume_from_checkpoint)
+    if fault := checkpoint_fault(checkpoint, args.world_size, args.save_only_model):
+        raise InputError(f"Can't resume from {checkpoint}: {fault}.")
+    return checkpoint
 
 
-def _is_finished(run: Path, stored: Record, current: Record) -> bool:
+def _plan(recipe: Recipe, origin: Path | None) -> _Plan:
+    """To go on from the run in `origin`, what the recipe leaves unset is as that run began."""
+    recipe = Recipe(copy.copy(recipe.task), copy.copy(recipe.args), recipe.model)
+    stored = command_record(origin) if origin else None
+    if origin and (began := stored or trainer_record(origin)):
+        defaults.keep_stored_defaults(recipe.args, began.settings)
+    assembly = Assembly(recipe)
+    record = recipe_record(assembly)
+    return _Plan(assembly, record, stored.differences(record) if stored else {})
+
+
+def _is_finished(args: MonitoredGRPOConfig) -> bool:
     """Whether the recipe asks for no more updates than the saved model has."""
+    run = Path(args.output_dir)
+    stored = COMMAND.read(run) if COMMAND.exists(run) else {"finished": None}
     if stored["finished"] is None or not weight_files(run):
         return False
-    before, now = ([record["settings"].get(name) for name in LENGTH] for record in (stored, current))
-    by_epochs = max(before[0], now[0]) <= 0 and now[1] <= before[1] and not (before[3] or now[3])
-    by_hours = before[:3] == now[:3] and now[3] and now[3] <= (before[3] or 0)
-    return before == now or by_epochs or bool(by_hours) or 0 < now[0] <= stored["finished"]
+    before, now = stored["settings"], {name: getattr(args, name) for name in LENGTH}
+    differing = {name for name in LENGTH if before.get(name) != now[name]}
+    if not differing or 0 < args.max_steps <= stored["finished"]:
+        return True
+    if args.max_hours or before.get("max_hours"):
+        return (
+            differing == {"max_hours"} and bool(args.max_hours) and now["max_hours"] <= (before.get("max_hours") or 0)
+        )
+    return max(before["max_steps"], args.max_steps) <= 0 and args.num_train_epochs <= before["num_train_epochs"]
 
 
-def _starting_checkpoint(recipe: Recipe, stored: Record | None, current: Record) -> Path | None:
-    args, run = recipe.args, Path(recipe.args.output_dir)
-    wanted = str(args.resume_from_checkpoint).lower()
-    found = last_whole_checkpoint(run, args.world_size, args.save_only_model)
-    checkpoint = found if wanted in _WORDS else Path(args.resume_from_checkpoint)
-    is_own = checkpoint is not None and checkpoint.resolve().parent == run.resolve()
-    asked = is_own and wanted not in ("none", "false")
-    changes = identity.differences(stored, current) if stored else {}
-    finished = stored is not None and _is_finished(run, stored, current)
-
-    if changes and (found or weight_files(run)) and (finished or not asked):
-        can_go_on = found and not any(name.startswith(_IN_THE_CHECKPOINT) for name in changes)
-        go_on = f", or --resume_from_checkpoint true{' and more max_steps' * finished} to go on with the new settings"
-        shown = changes["method"] if "method" in changes else "; ".join(changes.values())
-        raise _Occupied(f"{run} holds another run: {shown}. {_REPLACE}{go_on if can_go_on else ''}.")
+def _obstacle(
+    args: MonitoredGRPOConfig, changes: dict[str, str], found: Path | None, is_own: bool, is_finished: bool
+) -> str | None:
+    """Why training can't go on in a folder that holds a model or the checkpoint `found`."""
+    run, wanted = Path(args.output_dir), str(args.resume_from_checkpoint).lower()
+    is_asked = is_own and wanted not in ("none", "false")
+    if changes and (is_finished or not is_asked):
+        shown = changes.get("method") or "; ".join(changes.values())
+        if not found or any(name.startswith(_IN_CHECKPOINT) for name in changes):
+            return f"{run} holds another run: {shown}. {_REPLACE}."
+        flags = "--resume_from_checkpoint true and more max_steps" if is_finished else "--resume_from_checkpoint true"
+        return f"{run} holds another run: {shown}. {_REPLACE}, or {flags} to go on with the new settings."
     if found and wanted == "false":
-        raise _Occupied(f"{run} holds checkpoints, which a fresh run would mix with its own. {_REPLACE}.")
-    if weight_files(run) and not finished and not found:
-        raise _Occupied(f"{run} holds a finished model, and no checkpoint to go on from. {_REPLACE}.")
-    if stored is None and (found or weight_files(run)) and not asked:
-        raise _Occupied(
+        return f"{run} holds checkpoints, which a fresh run would mix with its own. {_REPLACE}."
+    if not found and not is_finished:
+        return f"{run} holds a finished model, and no checkpoint to go on from. {_REPLACE}."
+    if not COMMAND.exists(run) and not is_asked:
+        return (
             f"{run} holds a run that this command didn't describe, so its settings can't be compared. {_REPLACE}, or "
             "--resume_from_checkpoint true to go on from it."
         )
+    return None
 
-    origin = stored if is_own else checkpoint and identity.stored_description(checkpoint.resolve().parent)
-    changes = identity.differences(origin, current) if checkpoint and origin else {}
-    if fixed := [text for name, text in changes.items() if name.startswith(_IN_THE_CHECKPOINT)]:
+
+def _require_resumable(checkpoint: Path | None, changes: dict[str, str]) -> None:
+    if fixed := [text for name, text in changes.items() if name.startswith(_IN_CHECKPOINT)]:
         raise InputError(
             f"Can't resume from {checkpoint}, whose optimiser would keep the old values: {'; '.join(fixed)}. To train "
             f"on from its weights, pass --model_name_or_path {checkpoint} and another output_dir."
         )
     if changes:
         logger.warning("Going on with new settings: %s.", "; ".join(changes.values()))
-    return checkpoint
+
+
+def _train_and_save(trainer: MonitoredGRPOTrainer, record: RunRecord, checkpoint: Path | None) -> None:
+    args, run = trainer.args, Path(trainer.args.output_dir)
+    if args.should_save:
+        COMMAND.write(run, record.as_json() | {"finished": None})
+    logger.info("Method: %s.%s", trainer.method, f" Resuming from {checkpoint}." if checkpoint else "")
+    args.eval_on_start |= trainer.eval_dataset is not None and checkpoint is None
+    trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
+    logs = (log for log in trainer.state.log_history if log["step"] == trainer.state.global_step)
+    is_scored = any("eval_accuracy" in log for log in logs) and not args.load_best_model_at_end
+    if trainer.eval_dataset is not None and not is_scored:
+        trainer.evaluate()
+        trainer.save_state()
+    logger.info("Saving the model in %s.", run)
+    trainer.save_without_pushing()
+    if args.should_save:
+        COMMAND.write(run, record.as_json() | {"finished": trainer.state.global_step})
+    if args.push_to_hub:
+        trainer.push_to_hub()
+
+
+def _conclude(trainer: MonitoredGRPOTrainer) -> None:
+    """Say what the run gained, and name the next command."""
+    args, gain = trainer.args, trainer.gain_over_start()
+    run = shlex.quote(args.output_dir)
+    if gain is None:
+        logger.info("Next, score the model: trl-zvp eval --model_name_or_path %s --benchmarks FILE", run)
+        return
+    chosen = (
+        " These problems also chose the checkpoint, which flatters it a little." if args.load_best_model_at_end else ""
+    )
+    logger.info("%s%s\nSampling: %s.", gain, chosen, Sampling.of(vars(args)))
+    if gain.low <= 0:
+        logger.info("Next, see what happened: trl-zvp report %s", run)
+    elif trainer.base:
+        merged = shlex.quote(str(Path(args.output_dir, "merged")))
+        logger.info("Next, merge the adapter: trl-zvp export %s --output_dir %s", run, merged)
+    elif args.push_to_hub:
+        logger.info("Next, serve it: vllm serve %s", trainer.hub_model_id)
+    else:
+        logger.info("Next, publish it: trl-zvp push %s --hub_model_id USER/NAME", run)
 
 
 def _finished_run(assembly: Assembly) -> MonitoredGRPOTrainer:
@@ -150,25 +202,19 @@ def _finished_run(assembly: Assembly) -> MonitoredGRPOTrainer:
         "%s holds this run, and it is finished. Raise max_steps or max_hours to go on. %s.", args.output_dir, _REPLACE
     )
     if args.push_to_hub and args.should_save:  # the upload may be what failed
-        hub.push_run(
-            args.output_dir,
-            args.hub_model_id or Path(args.output_dir).resolve().name,
-            private=args.hub_private_repo,
-            token=args.hub_token,
-        )
-    assembly.recipe = Recipe(
-        task, args, dataclasses.replace(model, model_name_or_path=args.output_dir, model_revision="main")
-    )
+        repository = args.hub_model_id or Path(args.output_dir).resolve().name
+        hub.push_run(args.output_dir, repository, private=args.hub_private_repo, token=args.hub_token)
+    saved = dataclasses.replace(model, model_name_or_path=args.output_dir, model_revision="main")
+    assembly.recipe = Recipe(task, args, saved)
     trainer = assembly.trainer()
     trainer.state = TrainerState.load_from_json(Path(args.output_dir, "trainer_state.json"))
+    logger.info("Next, see its results: trl-zvp report %s", shlex.quote(args.output_dir))
     return trainer
 
 
 def _clear(run: Path) -> None:
     """Remove the checkpoints, the model and the records. Evaluations stay, and are known by their weights."""
-    for checkpoint in run.glob("checkpoint-*"):
+    for checkpoint in run.glob("checkpoint-[0-9]*/"):
         shutil.rmtree(checkpoint)
-    records = [file.name for file in (files.RUN, files.CARD, files.TASK, files.SETUP, files.TEMPLATE)]
-    others = ["README.md", "adapter_config.json", "config.json", "model.safetensors.index.json", "trainer_state.json"]
-    for path in [*weight_files(run), *(run / name for name in records + others)]:
+    for path in [*weight_files(run), *matching(run, _WRITTEN)]:
         path.unlink(missing_ok=True)

@@ -11,19 +11,20 @@ import torch
 from huggingface_hub import ModelCard
 
 from trl_zvp.publishing.card import hub_id
-from trl_zvp.store.files import SETUP, TEMPLATE, read_json
-from trl_zvp.store.saved_models import weights_folder
+from trl_zvp.store.files import SETUP, read_json
+from trl_zvp.store.saved_models import MODEL_FILES, weights_folder
 
 Files = dict[str, Path | bytes]
 
 # What loading the model needs. Samples, completions, logs and whatever else lies in the folder stay at home.
 _PUBLISHED = (
-    *("model*.safetensors", "adapter_model.safetensors", "pytorch_model*.bin", "adapter_model.bin", "*.index.json"),
-    *(f"{kind}config.json" for kind in ("", "adapter_", "generation_", "tokenizer_", "processor_", "*preprocessor_")),
-    *("tokenizer.json", "tokenizer.model", "spiece.model", "tekken.json", "*.tiktoken", "vocab.json", "vocab.txt"),
-    *("merges.txt", "added_tokens.json", "special_tokens_map.json", "chat_template.j*", "additional_chat_templates/*"),
-    *("modeling_*.py", "configuration_*.py", "tokenization_*.py", "processing_*.py", "LICENSE*", "NOTICE*"),
-    *(TEMPLATE.name, SETUP.name),
+    *MODEL_FILES,
+    "modeling_*.py",
+    "configuration_*.py",
+    "tokenization_*.py",
+    "processing_*.py",
+    "LICENSE*",
+    "NOTICE*",
 )
 
 

@@ -17,7 +17,7 @@ ADDED: Record = {"tools": None, "environment_factory": None}
 
 @dataclass(frozen=True)
 class StoredFile:
-    """To change a file's format, add to its `upgrades` a function of upgrades.py that turns the last into the new one."""
+    """To change a file's format, add to its `upgrades` a function that turns the last version into the new one."""
 
     name: str
     upgrades: tuple[Callable[[Record], Record], ...] = ()
@@ -57,6 +57,7 @@ TEMPLATE = StoredFile("prompt_template.json")
 ROLLOUT_STATE = StoredFile("rollout_state.json")
 EVAL_SETTINGS = StoredFile("eval_settings.json")  # its version is that of samples.jsonl too
 RESULTS = StoredFile("results.json")
+HELD_OUT = StoredFile("held_out.json")
 SCORE = StoredFile("_score.json")
 CLOCK = StoredFile("_clock.json")
 GRADED = StoredFile("_graded.json")

@@ -12,7 +12,7 @@ import torch
 from huggingface_hub import snapshot_download
 from peft import PeftModel
 from safetensors import safe_open
-from transformers import AutoConfig, AutoTokenizer, PreTrainedTokenizerBase
+from transformers import AutoConfig, AutoProcessor, AutoTokenizer, PreTrainedTokenizerBase, ProcessorMixin
 from trl.trainer.utils import create_model_from_path
 
 from trl_zvp.errors import InputError, ZVPWarning
@@ -87,6 +87,19 @@ class SavedModel:
         tokenizer = AutoTokenizer.from_pretrained(self.name, padding_side="left", **self._options)
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         return tokenizer
+
+    def processor(self) -> ProcessorMixin:
+        """For data with images. Its own, or the base model's for an adapter that was saved without one."""
+        if not (self._file("processor_config.json") or self._file("preprocessor_config.json")):
+            if self.base:
+                return self.base.processor()
+            raise InputError(
+                f"The data has images, and {self.name} reads only text. Use a vision-language model, or remove that "
+                "column."
+            )
+        processor = AutoProcessor.from_pretrained(self.name, padding_side="left", **self._options)
+        processor.tokenizer.pad_token = processor.tokenizer.pad_token or processor.tokenizer.eos_token
+        return processor
 
     def config(self) -> Any:
         return self.base.config() if self.base else AutoConfig.from_pretrained(self.name, **self._options)

@@ -6,9 +6,17 @@ from pathlib import Path
 from transformers.utils import cached_file
 
 from trl_zvp.errors import InputError
-from trl_zvp.store.files import SETUP, read_json
+from trl_zvp.store.files import SETUP, TEMPLATE, read_json
 
 KEPT_BASE = "base"  # the folder in a run for a base model that existed only in memory
+# What a saved model or adapter consists of.
+MODEL_FILES = (
+    *("model*.safetensors", "adapter_model.*", "pytorch_model*.bin", "*model*.index.json"),
+    *(f"{kind}config.json" for kind in ("", "adapter_", "generation_", "tokenizer_", "processor_", "*preprocessor_")),
+    *("tokenizer.json", "tokenizer.model", "spiece.model", "tekken.json", "*.tiktoken", "vocab.json", "vocab.txt"),
+    *("merges.txt", "added_tokens.json", "special_tokens_map.json", "chat_template.j*", "additional_chat_templates/*"),
+    *(TEMPLATE.name, SETUP.name),
+)
 
 
 def weights_folder(folder: Path) -> Path:
