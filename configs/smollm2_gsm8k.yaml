@@ -10,7 +10,6 @@ lora_alpha: 32
 lora_dropout: 0.0
 lora_target_modules: all-linear
 merge_adapter_for_sampling: true
-zvp_collapse_guard: true
 
 num_generations: 8
 per_device_train_batch_size: 8

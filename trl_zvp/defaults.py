@@ -8,6 +8,8 @@ from collections.abc import Mapping
 
 from trl import GRPOConfig
 
+from trl_zvp.choices import Method
+
 # What each setting was in a run that an earlier release stored without it.
 EARLIER = {
     "zvp_entropy_peak": "response",
@@ -67,3 +69,21 @@ def choose_best_by_score(args: GRPOConfig, held_out: object) -> None:
     if args.metric_for_best_model in (None, "loss"):
         first = f"{next(iter(held_out))}_" if isinstance(held_out, dict) else ""
         args.metric_for_best_model, args.greater_is_better = f"{first}score", True
+
+
+def describe(args: GRPOConfig, method: Method, correctness: list[str], widened: bool, has_dropout: bool) -> list[str]:
+    """What a run goes by, for the user to read at its start. A choice that has no effect here is left out."""
+    reward = " or ".join(correctness) or "the weighted total of the rewards"
+    lines = [f"Method: {method.name}. Correctness is judged by {reward}."]
+    if method.advantage_rule == "zvp" and args.zvp_shaping == "asymmetric":
+        peak = "its running peak" if args.zvp_entropy_peak == "running" else "the response's peak, as in the paper"
+        lines.append(f"In all-wrong groups, entropy is measured from {peak} (zvp_entropy_peak).")
+    if widened:
+        lines.append("The trained weights are held in float32, so that small updates are kept (master_weights).")
+    if has_dropout and args.disable_dropout:
+        lines.append("Dropout is off (disable_dropout).")
+    if args.use_vllm and args.vllm_importance_sampling_correction:
+        lines.append(f"vLLM's samples are corrected by {args.vllm_importance_sampling_mode}.")
+    if args.load_best_model_at_end:
+        lines.append(f"The model with the best held-out {args.metric_for_best_model} is kept (metric_for_best_model).")
+    return lines

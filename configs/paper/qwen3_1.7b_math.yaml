@@ -5,6 +5,7 @@ prompt_template: base
 output_dir: runs/paper/qwen3_1.7b_math
 method: zvp
 zvp_alpha: 0.1
+zvp_entropy_peak: response  # the paper's exact formula
 
 # 512 prompts a rollout batch, and 32 an update. On N processes, divide gradient_accumulation_steps by N.
 num_generations: 8
@@ -27,14 +28,13 @@ lr_scheduler_type: cosine
 warmup_steps: 64  # 4 rollout batches of 16 updates
 weight_decay: 0.01
 max_grad_norm: 1.0
-dtype: float32  # in bf16 weights, updates this small would round away
+dtype: float32
 bf16: true
 
 use_vllm: true
 vllm_mode: colocate
 vllm_max_model_length: 6144
-vllm_importance_sampling_mode: token_truncate
 
 logging_steps: 1
-save_steps: 32  # a multiple of 16, so that a resumed run starts with a rollout batch
+save_steps: 32
 save_total_limit: 2

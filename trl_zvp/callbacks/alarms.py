@@ -28,9 +28,7 @@ class Alarms(TrainerCallback):
     def __init__(self, method: Method, classifier: GroupClassifier, args: Any) -> None:
         is_zvp, is_own = method.advantage_rule == "zvp", method.advantage_rule not in CHOICES["advantage_rule"]
         self.shaping = is_zvp and args.zvp_alpha * (args.zvp_positive_weight + args.zvp_negative_weight) > 0
-        papers_formula = (args.zvp_shaping, args.zvp_entropy_peak) == ("asymmetric", "response")
-        # Whether the rule may spare a wrong response that ends at once.
-        self.rewards_stopping = is_own or (self.shaping and args.zvp_negative_weight > 0 and papers_formula)
+        self._is_own = is_own
         self._is_zvp = is_zvp
         self.fired: dict[str, int] = {}  # alarm: the number of updates before it fired
         self._classifier, self._updates, self._speaks = classifier, 0, args.process_index == 0
@@ -43,6 +41,12 @@ class Alarms(TrainerCallback):
         self._sizes: dict[str, deque[float]] = {name: deque(maxlen=4) for name in ("grpo_abs", "shaped_abs")}
         if not classifier.columns and self._speaks:
             warnings.warn(about_the_total(classifier.names, args), ZVPWarning, stacklevel=3)
+
+    @property
+    def rewards_stopping(self) -> bool:
+        """Whether the rule may spare a wrong response that ends at once."""
+        papers_formula = (self._args.zvp_shaping, self._args.zvp_entropy_peak) == ("asymmetric", "response")
+        return self._is_own or (self.shaping and self._args.zvp_negative_weight > 0 and papers_formula)
 
     def observe_rewards(self, rollouts: Rollouts) -> None:
         """Take in a batch from training or evaluation."""
@@ -87,10 +91,7 @@ class Alarms(TrainerCallback):
     def _cure(self) -> str:
         if not self._is_zvp:
             return "Restart with a rule that doesn't favour short wrong responses."
-        if self._args.zvp_collapse_guard:
-            return "Restart with the running maximum as well. " + how_to_set("zvp_entropy_peak='running'", self._args)
-        guard = how_to_set("zvp_collapse_guard=True", self._args)
-        return f"Restart with the guard, which leaves the groups that teach this unshaped. {guard}"
+        return "Restart with the running peak. " + how_to_set("zvp_entropy_peak='running'", self._args)
 
     def no_update(self, rollouts: int) -> None:
         """Report that the rollout budget ended before the first update."""

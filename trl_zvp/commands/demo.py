@@ -50,7 +50,6 @@ def _demo(output_dir: str, seed: int, max_steps: int, held_out: int, model_name_
     train, test = arithmetic_problems(seed, held_out)
     args = ZVPConfig(
         output_dir=output_dir,
-        zvp_entropy_peak="running",
         seed=seed,
         max_steps=max_steps,
         learning_rate=2e-5,
@@ -65,11 +64,7 @@ def _demo(output_dir: str, seed: int, max_steps: int, held_out: int, model_name_
         logging_steps=1,
         save_strategy="no",
     )
-    print(
-        f"Training {model_name_or_path} with RL-ZVP on problems such as {train[0]['prompt']!r}.\n"
-        'This demo sets zvp_entropy_peak="running": on this task the paper\'s formula can teach the model to answer '
-        "with one token."
-    )
+    print(f"Training {model_name_or_path} with RL-ZVP on problems such as {train[0]['prompt']!r}.")
     trainer = ZVPTrainer(model_name_or_path, last_number_reward, args, train, test)
     StepLines.replace_default(trainer)
 

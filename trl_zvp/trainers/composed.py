@@ -2,28 +2,34 @@
 
 import functools
 import inspect
+import sys
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from transformers import PreTrainedModel
+from transformers.trainer_utils import TrainOutput
 from trl import GRPOConfig, GRPOTrainer
 
-from trl_zvp.callbacks.best import KeepBest
-from trl_zvp.callbacks.budget import OPEN_ENDED, ScheduleFollowsBudget
+from trl_zvp import defaults
+from trl_zvp.callbacks.budget import OPEN_ENDED, Budget
+from trl_zvp.callbacks.checkpoints import CheckpointTimes, prepare_keep_best
 from trl_zvp.choices import METHODS
 from trl_zvp.config import MonitoredGRPOConfig
 from trl_zvp.data.templates import Template
 from trl_zvp.errors import InputError
 from trl_zvp.generation.local import without_adapter
 from trl_zvp.heads.choice import choose_path
+from trl_zvp.patching import patched
 from trl_zvp.publishing import card, hub
 from trl_zvp.store.checkpoints import last_whole_checkpoint
-from trl_zvp.store.files import read_json
 from trl_zvp.store.loading import keep_4_bit_layout
 from trl_zvp.task import Code, code_of
-from trl_zvp.trainers import checks
+from trl_zvp.trainers import checks, master_weights
 from trl_zvp.trainers.advantages import Advantages
 from trl_zvp.trainers.data_checks import require_fitting_data
+from trl_zvp.trainers.dropout import drops_out, without_dropout
 from trl_zvp.trainers.hooks.storing import StoringHooks
 from trl_zvp.trainers.tracker import RolloutTracker
 
@@ -60,13 +66,20 @@ class ComposedTrainer(StoringHooks):
 
     @functools.wraps(GRPOTrainer.__init__, assigned=())  # type: ignore[misc]  # the installed TRL's signature
     def __init__(
-        self, model: Any, reward_funcs: Any = None, args: GRPOConfig | None = None, *rest: Any, **kwargs: Any
+        self,
+        model: str | PreTrainedModel,
+        reward_funcs: Any = None,
+        args: GRPOConfig | None = None,
+        *rest: Any,
+        **kwargs: Any,
     ) -> None:
         checks.warn_of_untested_versions()
         if args is None:
             name = model if isinstance(model, str) else model.config.name_or_path
             args = self.config_class(f"{name.rstrip('/').split('/')[-1]}-{card.describe(METHODS[self.method])[0]}")
+        self._given_args, self._given_values = args, dict(vars(args))
         args = self.config_class.adopt(args)
+        defaults.settle(args)
         args.validate()
         args.apply_rollout_budget()
         _leave_open(args)
@@ -78,7 +91,9 @@ class ComposedTrainer(StoringHooks):
         if args.push_to_hub:
             hub.require_token(args.hub_token)
         self.name_method()
-        super().__init__(model, reward_funcs, args, *rest, **kwargs)
+        self._adapter_as_given = master_weights.trained_weights(model)
+        with patched(args, disable_dropout=False):  # TRL's way misses some, and `train` couldn't undo it
+            super().__init__(model, reward_funcs, args, *rest, **kwargs)
 
         keep_4_bit_layout(self.model)
         reference = self.ref_model and self.accelerator.unwrap_model(self.ref_model)
@@ -91,10 +106,9 @@ class ComposedTrainer(StoringHooks):
         self.add_callback(self.alarms)
         if self.alarms.shaping and self.is_world_process_zero():
             checks.warn_of_conflicts(args)
-        self.add_callback(self.tracker.deadline)
-        self.add_callback(KeepBest)
-        if self.choices.has_rounds:
-            self.add_callback(ScheduleFollowsBudget(self.budget_spent))
+        self.budget = Budget(self.budget_spent)
+        self.add_callback(self.budget)
+        self.add_callback(CheckpointTimes(self.is_between_batches))
 
     @property
     def rollouts(self) -> int:
@@ -115,8 +129,9 @@ class ComposedTrainer(StoringHooks):
     def prompt_template(self, template: Template | None) -> None:
         self.task = replace(self.task, template=template)
 
-    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
+    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
         """Train. `resume_from_checkpoint=True` takes the last whole checkpoint, passing over one that a crash cut."""
+        self._follow_given_args()
         if resume_from_checkpoint is True:
             found = last_whole_checkpoint(Path(self.args.output_dir), self.args.world_size, self.args.save_only_model)
             if found is None:
@@ -126,20 +141,45 @@ class ComposedTrainer(StoringHooks):
         if self.args.eval_strategy != "no":
             require_fitting_data(self, "eval_dataset", self.eval_dataset)
         checks.require_trainable(self.model)
-        _leave_open(self.args)
-        if self.args.keep_best:
-            KeepBest.prepare(self.args, self.eval_dataset)
+        self.begin_at(Path(resume_from_checkpoint) if isinstance(resume_from_checkpoint, str | Path) else None)
+        self._settle(is_resumed=bool(resume_from_checkpoint))
         self.base = self.find_base()  # a script may have changed it since the trainer was built
-        if self.is_world_process_zero():
-            checks.warn_of_traps(self, self.base)
-        self.tracker.start(self.train_dataset)
-        self.forget_batch()
-        if resume_from_checkpoint and (state := Path(resume_from_checkpoint, "trainer_state.json")).exists():
-            self.tracker.epochs_done = int(read_json(state)["epoch"] or 0)
-        output = super().train(resume_from_checkpoint, *args, **kwargs)
+        with without_dropout(self.model) if self.args.disable_dropout else nullcontext():
+            output = super().train(resume_from_checkpoint, *args, **kwargs)
         self.write_run_record()
         self.save_state()
         return output
+
+    def _follow_given_args(self) -> None:
+        """A script may change its plain `GRPOConfig` after the trainer has taken a copy."""
+        if self._given_args is not self.args:
+            now = dict(vars(self._given_args))
+            vars(self.args).update({name: x for name, x in now.items() if x is not self._given_values.get(name)})
+            self._given_values = now
+
+    def _settle(self, is_resumed: bool) -> None:
+        """Apply the defaults that depend on the checkpoint or change the model, and say what was chosen."""
+        args = self.args
+        defaults.settle(args)
+        _leave_open(args)
+        self.vllm_importance_sampling_mode = args.vllm_importance_sampling_mode
+        if args.keep_best:
+            prepare_keep_best(args, self.eval_dataset)
+            args.eval_on_start |= not is_resumed
+        if args.load_best_model_at_end or args.save_strategy == "best":
+            defaults.choose_best_by_score(args, self.eval_dataset)
+
+        # These two keep float32 copies of their own.
+        has_copies = self.is_deepspeed_enabled or (self.is_fsdp_enabled and self.accelerator.native_amp)
+        widened = False
+        if args.master_weights and not has_copies:
+            widened = master_weights.widen(self.model, self.ref_model, self._adapter_as_given)
+        self._adapter_as_given = {}
+
+        if self.is_world_process_zero():
+            correctness = [self.classifier.names[column] for column in self.classifier.columns]
+            lines = defaults.describe(args, self.choices, correctness, widened, drops_out(self.model))
+            print(*lines, sep="\n", file=sys.stderr, flush=True)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         self.record(self.advantages.stats[self.model.training].pop_metrics(), replace=True)

@@ -1,6 +1,5 @@
 """When responses with no advantage may be left out of the update, and their old log-probabilities with them."""
 
-import re
 from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 
 from trl_zvp.heads.micro_batches import chunks
 from trl_zvp.method.rollouts import Rollouts
+from trl_zvp.trainers.dropout import drops_out
 
 Batch = dict[str, Any]
 # Losses that divide by their micro-batch's number of rows. The others divide by tokens.
@@ -60,16 +60,6 @@ def obstacle(trainer: Any, row_wise: bool) -> str | None:
         and (args.neftune_noise_alpha is not None or drops_out(trainer.model)),
     }
     return next(filter(reasons.get, reasons), None) or mixes_rows(args)
-
-
-def drops_out(model: Any) -> bool:
-    """A model may keep a rate in a layer of torch's, in an attribute, or only in its config."""
-    modules = list(model.modules())
-    return any(isinstance(module, nn.Dropout) and module.p > 0 for module in modules) or any(
-        isinstance(value, float) and value > 0 and re.search("drop|jitter", name)
-        for holder in [model.config.get_text_config(), *modules]
-        for name, value in vars(holder).items()
-    )
 
 
 def needs_old_at_once(trainer: Any) -> bool:

@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 from trl_zvp.callbacks.alarms import Alarms
-from trl_zvp.callbacks.budget import Deadline
 from trl_zvp.callbacks.falls import HeldOutScores
 from trl_zvp.choices import CHOICES, Method
 from trl_zvp.method.classifier import GroupClassifier
@@ -20,7 +19,7 @@ class RolloutTracker:
     def __init__(self, method: Method, classifier: GroupClassifier, args: Any, data: Any) -> None:
         self._method, self._classifier, self._args = method, classifier, args
         self.alarms = Alarms(method, classifier, args)
-        self.deadline, self.scores = Deadline(), HeldOutScores()
+        self.scores = HeldOutScores()
         self._held_out: list[Rollouts] = []
         self.start(data)
 
@@ -28,7 +27,7 @@ class RolloutTracker:
         """Forget an earlier call of `train`."""
         self.rollouts = self.generated_tokens = self.epochs_done = self._batch_cost = 0
         self.is_resumed = self.has_sampled = False
-        self._classifier.seen, self.deadline.seconds = {}, 0.0
+        self._classifier.restart()
         self.rounds: Rounds | None = None
         if self._method.has_rounds:
             prompts = CHOICES["prompt_selection"][self._method.prompt_selection].code(data, self._args)
@@ -82,19 +81,17 @@ class RolloutTracker:
 
     def state(self) -> dict[str, Any]:
         """What a checkpoint needs beside TRL's own state."""
-        counters: dict[str, Any] = {"rollouts": self.rollouts, "generated_tokens": self.generated_tokens}
-        counters |= {"seconds": self.deadline.seconds, "max_hours": self._args.max_hours, "held_out": self.scores.sets}
-        return (
-            counters
-            | {"rewards_seen": self._classifier.seen}
-            | (self.rounds.prompts.state_dict() if self.rounds else {})
-        )
+        state = {"rollouts": self.rollouts, "generated_tokens": self.generated_tokens}
+        scores = {"held_out": self.scores.sets, "rewards_seen": self._classifier.seen}
+        prompts = self.rounds.prompts.state_dict() if self.rounds else {}
+        return state | scores | prompts
 
     def restore(self, state: dict[str, Any], updates: int) -> None:
         """`state` may come from another method. From a stock `GRPOTrainer` it is empty."""
         state = {"rollouts": self._args.rollouts_in(updates), "generated_tokens": 0} | state
         self.rollouts, self.generated_tokens = state["rollouts"], state["generated_tokens"]
-        self._classifier.seen, self.is_resumed = state.get("rewards_seen", {}), True
+        self._classifier.restart(state.get("rewards_seen"))
+        self.is_resumed = True
         self.scores.sets = state.get("held_out", {})
         if self.rounds:
             self.rounds.prompts.load_state_dict(state)

@@ -12,6 +12,7 @@ from trl import GRPOTrainer
 from trl.models.utils import disable_gradient_checkpointing
 from trl.trainer.utils import nanstd
 
+from trl_zvp.callbacks.budget import Budget
 from trl_zvp.errors import InputError, SamplingLimitError
 from trl_zvp.generation import adapters
 from trl_zvp.heads.forward import ScoringPath
@@ -21,6 +22,7 @@ from trl_zvp.patching import patched
 from trl_zvp.sampling.rounds import BudgetSpent, Rounds
 from trl_zvp.trainers import skipping
 from trl_zvp.trainers.advantages import Advantages
+from trl_zvp.trainers.dropout import drops_out
 from trl_zvp.trainers.hooks.replay import as_generated
 from trl_zvp.trainers.hooks.sampling import Examples, SamplingHooks
 from trl_zvp.trainers.rebatching import Share, rebatch
@@ -33,6 +35,7 @@ class TrainingHooks(SamplingHooks):
     """Whoever builds it hands it these parts."""
 
     tracker: RolloutTracker
+    budget: Budget
     advantages: Advantages
     path: ScoringPath
     _buffered_inputs: Any
@@ -54,6 +57,10 @@ class TrainingHooks(SamplingHooks):
 
     def budget_spent(self) -> float:
         return self.tracker.budget_spent(self._step)
+
+    def is_between_batches(self) -> bool:
+        """Whether the next update begins by sampling."""
+        return self._step % (self.args.steps_per_generation * self.num_iterations) == 0
 
     def forget_evaluation(self) -> None:
         self._metrics["eval"].clear()
@@ -183,7 +190,7 @@ class TrainingHooks(SamplingHooks):
             return inputs
         # Dropout's masks follow the order of the tokens. Where a new cut gains next to nothing, a seed keeps its run.
         gains = self.accelerator.num_processes > 1 or not all(all(batch["runs"]) for batch in self._buffered_inputs)
-        by_tokens = self._is_row_wise and (gains or not skipping.drops_out(self.model))
+        by_tokens = self._is_row_wise and (gains or not drops_out(self.model))
         self._buffered_inputs = rebatch(self._buffered_inputs, self.args, self.path.packed, by_tokens)
         return self._buffered_inputs[self._step % self.args.steps_per_generation]
 
