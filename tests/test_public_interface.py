@@ -16,6 +16,7 @@ from trl_zvp.cli import main
 LAYERS = """
 errors moved user_code code_digests patching rounding workers
 store
+precision
 method
 sampling
 choices
