@@ -10,6 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple, cast, get_type_hints
 
+import torch
 import yaml
 from trl import ModelConfig, TrlParser
 
@@ -18,6 +19,8 @@ from trl_zvp.choices import METHODS
 from trl_zvp.config import GRESOConfig, ZVPConfig, setting
 from trl_zvp.data.templates import resolve_template
 from trl_zvp.errors import InputError, require_choice, require_count
+from trl_zvp.precision import emulates_bf16, in_place_of_bf16
+from trl_zvp.store.loading import SavedModel
 
 logger = logging.getLogger(__name__)
 
@@ -102,8 +105,9 @@ def parse_recipe(
     unknown = [flag.lstrip("-").partition("=")[0] for flag in rest if flag.startswith("--")] or rest
     faults += [recipe_keys.unknown(name, hints) for name in unknown]
     settings = vars(parsed) | overrides
-    has_own_rewards = "reward_funcs" in values | overrides or any(f.startswith("--reward_funcs") for f in flags)
-    if (settings["reward_model_name_or_path"] or settings["environment_factory"]) and not has_own_rewards:
+    flagged = {_renamed_key(flag) for flag in flags if flag.startswith("--")}
+    given = frozenset({*values, *flagged, *overrides})
+    if (settings["reward_model_name_or_path"] or settings["environment_factory"]) and "reward_funcs" not in given:
         settings["reward_funcs"] = []
     settings["reward_funcs"] = recipe_keys.translate_rewards(settings["reward_funcs"], faults)
     if not settings["model_name_or_path"]:
@@ -112,6 +116,9 @@ def parse_recipe(
         where = f"{found.config or 'The command'} has {len(faults)} faults:\n  " * (len(faults) > 1)
         raise InputError(where + "\n  ".join(faults))
     os.environ.update({name: str(value) for name, value in environment.items()})
+    insists_on_bf16 = "bf16" in flagged and settings["bf16"] and torch.accelerator.is_available()
+    if training and not settings["use_cpu"] and not insists_on_bf16:
+        settings |= _precision_for_device(settings)
     task, args, model = ({f.name: settings[f.name] for f in fields(kind) if f.init} for kind in kinds)
     try:
         return Recipe(
@@ -132,6 +139,32 @@ def as_settings(argv: Sequence[str]) -> dict[str, Any]:
     environment = read_config(Path(argv[1])).get("env") if argv[0] == "--config" else None
     changed = {name: value for name, value in own.items() if value != default[name]}
     return json.loads(json.dumps(changed)) | ({"env": environment} if environment else {})
+
+
+def _precision_for_device(settings: dict[str, Any]) -> dict[str, object]:
+    """The settings that replace bf16 where this machine has no hardware for it."""
+    has_gpu = torch.accelerator.is_available()
+    if not has_gpu and settings["bf16"]:
+        logger.warning("torch finds no GPU, so this recipe runs on the CPU, in float32 in place of bf16.")
+        dtype = "float32"
+    elif not emulates_bf16():
+        return {}
+    else:
+        saved = SavedModel(settings["model_name_or_path"], settings["model_revision"], settings["trust_remote_code"])
+        dtype = in_place_of_bf16(saved.config())
+    changes: dict[str, object] = {}
+    if settings["bf16"] or (settings["bf16"] is None and not settings["fp16"]):  # TRL's default is bf16
+        changes = {"bf16": False, "fp16": dtype == "float16"}
+    if settings["dtype"] in ("bfloat16", "auto"):  # TRL computes 4-bit layers in this type too
+        changes["dtype"] = dtype
+    if changes and has_gpu:
+        logger.info("This GPU has no bf16 hardware, so the run uses %s. The flag --bf16 true emulates bf16.", dtype)
+    return changes
+
+
+def _renamed_key(flag: str) -> str:
+    name = flag.removeprefix("--").partition("=")[0].replace("-", "_")
+    return recipe_keys.RENAMED.get(name, name)
 
 
 def _renamed(flag: str) -> str:

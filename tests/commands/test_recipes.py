@@ -3,11 +3,13 @@
 import json
 
 import pytest
+import torch
 from datasets import Dataset
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoConfig, AutoModelForSequenceClassification
+from trl import get_quantization_config
 
 from tests.support import TOKENIZER, flags, make_trainer, tiny_model
-from trl_zvp import InputError, evaluate_model, math_reward, think_answer_reward
+from trl_zvp import InputError, defaults, evaluate_model, math_reward, think_answer_reward
 from trl_zvp.cli import main
 from trl_zvp.recipe import parse_recipe
 
@@ -59,6 +61,45 @@ def test_values_as_yaml_reads_them(tmp_path):
     _, args, model = parse(tmp_path, text + "zvp_correctness_reward: [a, b]\nlora_target_modules: all-linear\n")
     assert (args.reward_weights, args.learning_rate, args.run_name, args.max_rollouts) == ([0.1, 2], 1e-5, "7", None)
     assert (args.zvp_correctness_reward, model.lora_target_modules) == (["a", "b"], "all-linear")
+
+
+BF16 = "bf16: true\ndtype: bfloat16\n"
+
+
+@pytest.mark.parametrize(
+    ("family", "has_bf16", "text", "more", "expected"),
+    [
+        ("qwen3", False, BF16, [], ("fp16", "float16")),
+        ("qwen3", False, "", [], ("fp16", "float32")),
+        ("qwen3", False, "bf16: false\n", [], ("no", "float32")),
+        ("gemma3_text", False, BF16, [], ("no", "float32")),
+        ("qwen3", False, BF16, ["--bf16", "true"], ("bf16", "bfloat16")),
+        ("qwen3", True, BF16, [], ("bf16", "bfloat16")),
+    ],
+)
+def test_a_gpu_without_bf16_takes_another_type(tmp_path, monkeypatch, family, has_bf16, text, more, expected):
+    AutoConfig.for_model(family).save_pretrained(tmp_path)
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: has_bf16 or including_emulation)
+    monkeypatch.setattr("transformers.training_args.is_torch_bf16_gpu_available", lambda: True)
+    monkeypatch.setattr("transformers.TrainingArguments._setup_devices", torch.device("cpu"))
+    monkeypatch.setattr("transformers.TrainingArguments.world_size", 1)
+    _, args, model = parse(tmp_path, text + "load_in_4bit: true\n", "--model_name_or_path", str(tmp_path), *more)
+    assert (args.mixed_precision, model.dtype) == expected
+    assert get_quantization_config(model).bnb_4bit_compute_dtype == getattr(torch, model.dtype)
+
+
+@pytest.mark.skipif(torch.accelerator.is_available(), reason="needs a machine without a GPU")
+def test_a_recipe_with_bf16_runs_without_a_gpu(tmp_path, caplog):
+    _, args, model = parse(tmp_path, BF16 + "use_cpu: false\n")
+    assert (args.mixed_precision, model.dtype) == ("no", "float32")
+    assert "finds no GPU" in caplog.text
+
+
+def test_a_setting_that_a_recipe_leaves_out_stays_unset(tmp_path):
+    args = parse(tmp_path, "zvp_entropy_peak: running\n", "--disable_dropout", "false").args
+    assert set(defaults.EARLIER) - set(defaults.unset(args)) == {"zvp_entropy_peak", "disable_dropout"}
 
 
 def test_a_system_prompt_a_reward_model_and_a_factory_in_training_and_evaluation(tmp_path, model_dir, problem_file):
