@@ -9,7 +9,7 @@ from peft import LoraConfig, get_peft_model
 from tests.support import EOS, TOKENIZER, flags, tiny_model
 from trl_zvp import InputError, evaluate_model
 from trl_zvp.cli import main
-from trl_zvp.generation.batches import InBatches
+from trl_zvp.generation.local import LocalEngine
 
 SMALL = {"num_samples": 2, "max_completion_length": 6, "batch_size": 4}
 
@@ -19,11 +19,11 @@ def samples(folder):
 
 
 def test_scores_and_files(tmp_path, model_dir, monkeypatch, capsys):
-    def count_from_one(self, prompts, generate):
+    def count_from_one(self, prompts, *_):
         answers = [TOKENIZER.encode(f"\\boxed{{{max(i % 4, 1)}}}") for i in range(len(prompts))]
         return [ids if i % 4 == 3 else [*ids, EOS] for i, ids in enumerate(answers)]
 
-    monkeypatch.setattr(InBatches, "__call__", count_from_one)
+    monkeypatch.setattr(LocalEngine, "__call__", count_from_one)
     (tmp_path / "[b]one.csv").write_text("problem,answer\na,1\nb,2\nc,7\nd,?\n")
     (tmp_path / "two.jsonl").write_text('{"question": "e", "answer": 1}\n')
     files = [str(tmp_path / name) for name in ("[b]one.csv", "two.jsonl")]
@@ -51,8 +51,8 @@ def test_an_interrupted_evaluation_ends_as_an_unbroken_one(tmp_path, model_dir, 
     shutil.copytree(tmp_path / "a", tmp_path / "b")
     lines = (tmp_path / "b" / "samples.jsonl").read_text().splitlines(keepends=True)
     (tmp_path / "b" / "samples.jsonl").write_text("".join(lines[:9]) + lines[9][:30])
-    asked, sample = [], InBatches.__call__
-    monkeypatch.setattr(InBatches, "__call__", lambda s, p, trl: asked.extend(p) or sample(s, p, trl))
+    asked, sample = [], LocalEngine.__call__
+    monkeypatch.setattr(LocalEngine, "__call__", lambda s, p, *rest: asked.extend(p) or sample(s, p, *rest))
     assert evaluate_model(model_dir, problem_file, output_dir=tmp_path / "b", **SMALL) == unbroken
     assert samples(tmp_path / "b") == samples(tmp_path / "a")
     assert len(asked) == 8

@@ -16,7 +16,7 @@ from tests.evaluation.test_evaluate import SMALL, samples
 from tests.support import EOS, TOKENIZER, flags, make_trainer, parity, prompts_dataset, settings, tiny_model
 from trl_zvp import InputError, ZVPConfig, ZVPWarning, evaluate_model, probe_model
 from trl_zvp.cli import main
-from trl_zvp.generation.batches import InBatches
+from trl_zvp.generation.local import LocalEngine
 
 
 def save(model, folder):
@@ -92,7 +92,7 @@ def test_files_with_one_name(tmp_path, model_dir):
 
 def test_repeated_problems_dont_narrow_the_interval(tmp_path, model_dir, monkeypatch):
     monkeypatch.setattr(
-        InBatches, "__call__", lambda _, prompts, generate: [TOKENIZER.encode("\\boxed{1}")] * len(prompts)
+        LocalEngine, "__call__", lambda _, prompts, *__: [TOKENIZER.encode("\\boxed{1}")] * len(prompts)
     )
     for name, times in (("once", 1), ("often", 20)):
         (tmp_path / f"{name}.csv").write_text("problem,answer\n" + "a,1\nb,2\nc,1\n" * times)
@@ -176,6 +176,15 @@ def test_continuous_batching_leaves_evaluation_an_evaluation(tmp_path):
     trainer = make_trainer(tmp_path, model=(model := tiny_model()), extra={"reward_funcs": first_of_four}, **changes)
     assert (trainer.evaluate(prompts_dataset())["eval_acc@4"], trainer.rollouts) == (0.25, 0)
     assert probe_model(model, prompts_dataset(), first_of_four, trainer.args, processing_class=TOKENIZER).mixed == 1
+
+
+def test_continuous_batching_leaves_the_weights_in_float32(tmp_path):
+    cache = {"num_blocks": 64, "max_batch_tokens": 256}
+    changes = {"use_transformers_continuous_batching": True, "transformers_continuous_batching_config": cache}
+    trainer = make_trainer(tmp_path, bf16=True, max_completion_length=2, **changes)
+    trainer._generate(["Hi"])
+    torch.testing.assert_close(dict(trainer.model.named_buffers()), dict(tiny_model().named_buffers()), rtol=0, atol=0)
+    torch.testing.assert_close(trainer.model.state_dict(), tiny_model().state_dict(), rtol=0, atol=0)
 
 
 def first_of_four(completions, **_):

@@ -14,7 +14,7 @@ from datasets import Dataset
 from tests.support import EOS, ROOT, TOKENIZER, flags, make_trainer
 from trl_zvp import InputError, evaluate_model, load_problems
 from trl_zvp.cli import main
-from trl_zvp.generation.batches import InBatches
+from trl_zvp.generation.local import LocalEngine
 from trl_zvp.publishing.contents import model_files
 
 COUNTDOWN = runpy.run_path(str(ROOT / "examples" / "countdown.py"))
@@ -56,7 +56,7 @@ def countdown(tmp_path, monkeypatch, model_dir):
     assert main(["train", "--config", "small.yaml", "--use_cpu"]) == 0
     asked = []
 
-    def sample(self, prompts, generate):
+    def sample(self, prompts, *_):
         asked.extend(map(TOKENIZER.decode, prompts))
         tasks = [
             (json.loads(p[p.index("[") : p.index("]") + 1]), int(p.split("make ")[1].split(".")[0]))
@@ -64,7 +64,7 @@ def countdown(tmp_path, monkeypatch, model_dir):
         ]
         return [[*TOKENIZER.encode(solution(*task) * (i % 2)), EOS] for i, task in enumerate(tasks)]
 
-    monkeypatch.setattr(InBatches, "__call__", sample)
+    monkeypatch.setattr(LocalEngine, "__call__", sample)
     return asked
 
 
@@ -182,7 +182,7 @@ def test_an_answer_inside_a_think_that_the_chat_template_opened_scores_0(
 ):
     tokens = TOKENIZER.encode("</think>" * closed + "\\boxed{1}")
     template = "{{ messages[-1].content }}{% if add_generation_prompt %}<think>\n{% endif %}"
-    monkeypatch.setattr(InBatches, "__call__", lambda _, prompts, generate: [tokens] * len(prompts))
+    monkeypatch.setattr(LocalEngine, "__call__", lambda _, prompts, *__: [tokens] * len(prompts))
     results = evaluate_model(model_dir, problem_file, output_dir=tmp_path, chat_template=template)
     assert results["mean"]["acc@8"] == closed / 8
 

@@ -17,7 +17,8 @@ from trl_zvp.trainers import checks
 # name: its first parameters
 METHODS = {
     "_generate": "prompts",
-    "_generate_single_turn": "prompt_ids images",
+    "_generate_single_turn": "prompt_ids images multimodal_fields",
+    "_tokenize_prompts": "prompts",
     "_calculate_rewards": "inputs prompts completions completion_ids_list",
     "_generate_and_score_completions": "inputs",
     "_prepare_inputs": "generation_batch",
@@ -25,6 +26,9 @@ METHODS = {
     "_get_per_token_logps_and_entropies": "model input_ids attention_mask logits_to_keep batch_size compute_entropy",
     "_get_train_sampler": "dataset",
     "_run_epoch": "",
+    "_evaluate": "trial",
+    "_init_training_state": "max_steps",
+    "_determine_best_metric": "metrics trial",
     "_save": "output_dir",
     "_save_checkpoint": "model trial",
     "_save_optimizer_and_scheduler": "output_dir",
@@ -48,7 +52,7 @@ ATTRIBUTES = {
     "_paper": lambda value: {"title", "id"} <= value.keys(),
     "_tag_names": lambda value: "grpo" in value,
 }
-OTHERS = {"_internal_call", "_n_gpu", "_shared_state"}
+OTHERS = {"_internal_call", "_n_gpu", "_shared_state", "_last_loaded_step", "_iter_named_params"}
 
 
 @pytest.fixture(scope="module")
@@ -115,7 +119,7 @@ def test_accelerates_state_and_the_count_of_gpus(stock):
 @pytest.mark.parametrize("hooks", ComposedTrainer.__mro__[: ComposedTrainer.__mro__.index(GRPOTrainer)])
 def test_no_class_reads_a_name_that_only_a_subclass_defines(stock, hooks):
     """mypy can't tell, as TRL's base class has no types."""
-    read, defined = set(), {*dir(stock), *dir(hooks), "async_loop"}
+    read, defined = set(), {*dir(stock), *dir(hooks), "async_loop", "vllm_generation"}
     for kind in hooks.__mro__[: hooks.__mro__.index(GRPOTrainer)]:
         defined |= set(vars(kind).get("__annotations__", ()))  # the parts that it is handed
         for node in ast.walk(ast.parse(inspect.getsource(kind))):

@@ -8,11 +8,11 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 from tqdm.auto import tqdm
-from transformers import BitsAndBytesConfig, GenerationConfig, set_seed
+from transformers import BitsAndBytesConfig, set_seed
 
 from trl_zvp.data.context import context_size, encode, require_fit
 from trl_zvp.data.sources import hub_source
@@ -23,8 +23,8 @@ from trl_zvp.evaluation.regrading import keep_graded, require_same_rewards
 from trl_zvp.evaluation.results import summarise
 from trl_zvp.evaluation.scorer import as_samples, build_scorer, judged_again, state_of
 from trl_zvp.evaluation.trained_task import task_for, training_sampling
-from trl_zvp.generation.batches import InBatches, Limits, rows_that_fit
-from trl_zvp.generation.local import Engine, without_adapter
+from trl_zvp.generation.cache import scoring_rows
+from trl_zvp.generation.limits import Limits
 from trl_zvp.generation.vllm import VLLMEngine
 from trl_zvp.grading.reward import math_reward
 from trl_zvp.store.files import GRADED, RESULTS, Record
@@ -125,7 +125,7 @@ def evaluate_model(
         require_fit(each.source, prompts, tokenizer, chat_options, context)
     is_chat = any(not isinstance(each.examples[0]["prompt"], str) for each in data)
     endings = saved.end_tokens(tokenizer, is_chat)
-    limits = Limits(sampling.max_completion_length, context, endings, task.stop_strings)
+    limits = Limits(tokenizer, sampling.max_completion_length, context, endings, [])
     quantization = _FOUR_BITS if load_in_4bit is True else load_in_4bit or None
     quantization = setup.get("quantization") if load_in_4bit is None else quantization
     loading: Record = {"dtype": dtype if use_vllm or dtype != "auto" else _fast_dtype(saved)}
@@ -143,18 +143,15 @@ def evaluate_model(
         log = SampleLog(folder, settings, {name: each.record for name, each in named.items()})
         problems = [(name, *p) for name, b in named.items() for p in zip(b.problems.rows, b.examples, strict=True)]
         todo = [problem for problem in problems if problem[1] not in log.samples[problem[0]]]
-        loaded, engine = None, cast(Engine | None, None)
+        loaded, engine = None, None
         if todo and use_vllm:
             # The descriptions of tools, and an environment's first words, come on top of a prompt.
             longest += limits.tokens + 8192 * task.is_agent
             engine = VLLMEngine(saved, sampling, limits, loading, longest, vllm_gpu_memory_utilization)
         elif todo:
             loaded = saved.load(**loading)
-            batch_size = batch_size or rows_that_fit(loaded, longest, min(limits.tokens, context or limits.tokens))
-            engine = InBatches(limits, batch_size, tokenizer)
-            if given["sampling"] == "paper":  # `generate` fills unset values from the model's own config
-                loaded.generation_config = without_adapter(loaded).generation_config = GenerationConfig()
-        scorer = build_scorer(task, sampling, limits, loaded, engine, tokenizer, folder)
+            batch_size = batch_size or scoring_rows(loaded.device)
+        scorer = build_scorer(replace(task, template=template), sampling, limits, loaded, engine, tokenizer, folder)
         scorer.state = state_of(model, setup)
         if any(log.samples.values()):
             require_same_rewards(scorer, folder, folder)

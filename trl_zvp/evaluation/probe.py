@@ -1,6 +1,7 @@
 """`trl-zvp probe`: sample a model as training would, and say what RL-ZVP can do with its groups."""
 
 import copy
+import gc
 import json
 import os
 import random
@@ -83,13 +84,15 @@ def probe_model(
         args.beta, args.dataloader_pin_memory = 0.0, False
         args.max_steps = args.max_steps if isinstance(train_dataset, Dataset) else max(args.max_steps, 1)
         trainer = MonitoredGRPOTrainer(model, reward_funcs, args, train_dataset, **trainer_arguments)
-        if isinstance(data := trainer.train_dataset, Dataset):
-            require_fitting_data(trainer, "train_dataset", data)
-            data = data.select(sorted(random.Random(args.seed).sample(range(len(data)), min(max_problems, len(data)))))
-        else:
-            data = Dataset.from_list(list(data.shuffle(seed=args.seed).take(max_problems)))
-        rollouts = trainer.sample_groups(data)
-    if pass_rates and trainer.is_world_process_zero():
+        try:
+            data = _draw(trainer, max_problems)
+            rollouts = trainer.sample_groups(data)
+        finally:
+            trainer.close()
+    args = trainer.args
+    del trainer
+    gc.collect()  # the model lies in reference cycles, and a trainer may be built next
+    if pass_rates and args.should_save:
         _write_pass_rates(data, rollouts, Path(pass_rates))
     return ProbeResult(
         problems=len(rollouts),
@@ -100,10 +103,18 @@ def probe_model(
         wasted_tokens=rollouts.wasted_token_share,
         cut_off=rollouts.cut_off.float().mean().item(),
         accuracy=rollouts.accuracy,
-        advice=advise(rollouts, trainer.args),
+        advice=advise(rollouts, args),
         undecided=rollouts.share(GroupKind.UNDECIDED),
         sampling=Sampling.of(vars(args)),
     )
+
+
+def _draw(trainer: MonitoredGRPOTrainer, count: int) -> Dataset:
+    data, seed = trainer.train_dataset, trainer.args.seed
+    if not isinstance(data, Dataset):
+        return Dataset.from_list(list(data.shuffle(seed=seed).take(count)))
+    require_fitting_data(trainer, "train_dataset", data)
+    return data.select(sorted(random.Random(seed).sample(range(len(data)), min(count, len(data)))))
 
 
 def _write_pass_rates(data: Dataset, rollouts: Rollouts, path: Path) -> None:

@@ -1,7 +1,7 @@
 """Put a saved model on the trainers' own path from rows to judged groups."""
 
 import math
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,7 @@ from datasets import Dataset
 from transformers import GenerationConfig, LlamaConfig, LlamaForCausalLM, TrainerState
 
 from trl_zvp.config import MonitoredGRPOConfig
-from trl_zvp.generation.batches import Limits
-from trl_zvp.generation.local import Engine
+from trl_zvp.generation.limits import Limits
 from trl_zvp.method.rollouts import Rollouts
 from trl_zvp.store.files import Record
 from trl_zvp.store.sampling import Sampling
@@ -21,7 +20,7 @@ from trl_zvp.trainers.hooks.sampling import SamplingHooks
 
 
 def build_scorer(
-    task: Task, sampling: Sampling, limits: Limits, model: Any, engine: Engine | None, tokenizer: Any, folder: Path
+    task: Task, sampling: Sampling, limits: Limits, model: Any, engine: Any, tokenizer: Any, folder: Path
 ) -> SamplingHooks:
     """`model` is `None` where the engine needs none."""
     greedy = {"do_sample": False, "temperature": 1.0, "top_p": 1.0} if sampling.temperature == 0 else {}
@@ -40,8 +39,8 @@ def build_scorer(
     weights = task.settings.get("reward_weights") or []
     scorer.reward_weights[: len(weights)] = torch.tensor(weights)
     scorer.classifier.weigh_by(scorer.reward_weights)
-    scorer.classifier.seen = task.rewards_seen
-    scorer.generation = replace(scorer.generation, engine=engine)
+    scorer.classifier.restart(task.rewards_seen)
+    scorer.task, scorer.context, scorer.engine = task, limits.context, engine
     return scorer
 
 
@@ -65,7 +64,9 @@ def as_samples(scorer: SamplingHooks, rollouts: Rollouts, is_only_math: bool) ->
     groups: list[list[Record]] = [[] for _ in rollouts.episodes]
     for place, group in enumerate(groups):
         for index, episode in enumerate(rollouts.episodes[place]):
-            text = scorer.text_tokenizer.decode(episode.token_ids, skip_special_tokens=True)
+            text = (
+                episode.completion if isinstance(episode.completion, str) else scorer.reasoning.text(episode.token_ids)
+            )
             sample = {"sample": index, "completion": text}
             sample |= {"length": episode.length, "truncated": bool(rollouts.cut_off[place, index])}
             if is_only_math:

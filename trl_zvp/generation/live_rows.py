@@ -4,24 +4,36 @@
 in half precision, because a matrix product may round differently when it has fewer rows.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import DynamicCache
+from transformers import DynamicCache, GenerationConfig
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+_Arguments = tuple[tuple[Tensor, ...], dict[str, Any]]
 
 
-class _LiveRows:
-    def __init__(self, end_ids: Tensor) -> None:
-        self._end_ids = end_ids
+def can_drop_rows(model: nn.Module, config: GenerationConfig) -> bool:
+    """Dropout would draw other random numbers, and the other settings call the model in their own ways."""
+    if any(isinstance(module, nn.Dropout) and module.p > 0 and module.training for module in model.modules()):
+        return False
+    is_plain = config.get_generation_mode() in ("sample", "greedy_search")
+    return is_plain and config.guidance_scale in (None, 1) and not config.prefill_chunk_size
+
+
+class LiveRows:
+    """Hooks for before and after the model's forward pass, during one call of `generate`."""
+
+    def __init__(self, rows: int, end_tokens: list[int], device: torch.device) -> None:
+        self.cached = torch.arange(rows, device=device)  # the rows that the cache holds
+        self.stopped = torch.zeros(rows, dtype=torch.bool, device=device)  # those that ended without an end token
+        self._end_tokens = torch.tensor(end_tokens, dtype=torch.long, device=device)
         self._cache: DynamicCache | None = None
-        self._live: Tensor  # the rows that the cache holds
         self._spread: Tensor | None = None  # for every row, the computed row whose logits it gets
         self._prefill = False
 
-    def narrow(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
+    def narrow(self, model: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Any]) -> _Arguments | None:
         cache = next((value for value in kwargs.values() if type(value) is DynamicCache), None)
         self._spread = None
         if cache is None:
@@ -30,38 +42,24 @@ class _LiveRows:
         self._prefill, self._cache = cache is not self._cache, cache
         if self._prefill:
             mask = kwargs.get("attention_mask")
-            _, self._spread = (ids if mask is None else ids.masked_fill(mask == 0, -1)).unique(
-                dim=0, return_inverse=True
-            )
-            self._live = torch.arange(len(ids), device=ids.device)
-            rows = ids.new_zeros(int(self._spread.max()) + 1).scatter(0, self._spread, self._live)
+            texts = ids if mask is None else ids.masked_fill(mask == 0, -1)
+            _, self._spread = texts.unique(dim=0, return_inverse=True)
+            rows = ids.new_zeros(int(self._spread.max()) + 1).scatter(0, self._spread, self.cached)
         else:
-            going = (~torch.isin(ids[self._live, -1], self._end_ids.to(ids.device))).nonzero()[:, 0]
-            if 0 < len(going) < len(self._live):
+            ended = torch.isin(ids[:, -1], self._end_tokens) | self.stopped
+            going = (~ended[self.cached]).nonzero()[:, 0]
+            if 0 < len(going) < len(self.cached):
                 cache.reorder_cache(going)
-                self._live = self._live[going]
-            if len(self._live) == len(ids):
+                self.cached = self.cached[going]
+            if len(self.cached) == len(ids):
                 return None
-            rows = self._live
+            rows = self.cached
             self._spread = ids.new_zeros(len(ids)).scatter(0, rows, torch.arange(len(rows), device=ids.device))
         per_row = {name: x for name, x in kwargs.items() if torch.is_tensor(x) and x.ndim > 1 and len(x) == len(ids)}
         return args, kwargs | {name: x[rows] for name, x in per_row.items()}
 
-    def widen(self, model: nn.Module, args: Any, output: Any) -> None:
+    def widen(self, model: nn.Module, args: tuple[Tensor, ...], output: CausalLMOutputWithPast) -> None:
         if self._spread is not None and self._cache is not None:
             output.logits = output.logits.index_select(0, self._spread.to(output.logits.device))
             if self._prefill:
                 self._cache.reorder_cache(self._spread)
-
-
-@contextmanager
-def live_rows_only(model: Any, config: Any) -> Iterator[None]:
-    """Within this, `generate` with `config` prefills each prompt once, and drops a row when its response ends."""
-    drops_out = any(isinstance(m, nn.Dropout) and m.p > 0 and m.training for m in model.modules())
-    plain = config.get_generation_mode() in ("sample", "greedy_search")
-    if drops_out or not plain or config.guidance_scale not in (None, 1) or config.prefill_chunk_size:
-        yield  # dropout would draw other random numbers, and the others call the model in their own ways
-        return
-    rows = _LiveRows(torch.tensor(config.eos_token_id or [], dtype=torch.long))
-    with model.register_forward_pre_hook(rows.narrow, with_kwargs=True), model.register_forward_hook(rows.widen):
-        yield

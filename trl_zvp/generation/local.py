@@ -1,52 +1,133 @@
-"""What happens around TRL's call of `generate`."""
+"""Sample with transformers' `generate`, in as many passes as the memory needs."""
 
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+import copy
+import functools
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
 
+import torch
 from accelerate.utils import is_peft_model
+from torch import Tensor, nn
+from transformers import GenerationConfig, PreTrainedModel, StoppingCriteria, StoppingCriteriaList
 
-from trl_zvp.errors import ZVPWarning
-from trl_zvp.generation import adapters
-from trl_zvp.generation.live_rows import live_rows_only
+from trl_zvp.generation.cache import CacheBudget, Row, free_bytes
+from trl_zvp.generation.limits import Limits, Tokens
+from trl_zvp.generation.live_rows import LiveRows, can_drop_rows
+from trl_zvp.patching import patched
 
-Tokens = list[list[int]]
-# Gives a response for each prompt. It may call its second argument, TRL's generation, with prompts and a length limit.
-Engine = Callable[[Tokens, Callable[[Tokens, int], Tokens]], Tokens]
+logger = logging.getLogger(__name__)
+
+# These count from the start of a call of `generate`, so a response can't go on in another call.
+_ONE_CALL_SETTINGS = (
+    *("min_new_tokens", "min_length", "begin_suppress_tokens", "forced_bos_token_id", "forced_eos_token_id"),
+    *("exponential_decay_length_penalty", "guidance_scale", "max_time", "stop_strings", "cache_implementation"),
+)
+_STEPS_BETWEEN_READS = 8  # looking for a stop string waits for the device
 
 
-def without_adapter(model: Any) -> Any:
+def without_adapter(model: nn.Module) -> PreTrainedModel:
     """The transformers model inside PEFT's wrapper. Its layers keep their adapters."""
-    return model.get_base_model() if is_peft_model(model) else model
+    return model.get_base_model() if is_peft_model(model) else model  # type: ignore[operator]
 
 
-@dataclass(frozen=True)
-class Generation:
-    model: Any
-    drops_rows: bool = False  # whether repeated prompts and finished responses may be left out
-    merges: bool = False  # whether training samples with the adapter merged in
-    engine: Engine | None = None
+class _Stops(StoppingCriteria):
+    """Stops a row at its own limit or at a stop string, and all rows when the cache is full."""
 
-    @contextmanager
-    def savings(self, config: Any, training: bool, has_images: bool) -> Iterator[None]:
+    def __init__(self, rows: list[Row], limits: Limits, live: LiveRows, budget: CacheBudget | None) -> None:
+        self._limits, self._live, self._budget = limits, live, budget
+        self._rooms = torch.tensor([row.room for row in rows], device=live.stopped.device)
+        self._steps = 0
+        self.filled_up = False
+
+    def __call__(self, input_ids: Tensor, scores: object, **_: object) -> Tensor:
+        self._steps += 1
+        rows, width = input_ids.shape
+        stopped = self._live.stopped
+        stopped |= self._rooms <= self._steps
+        if self._limits.stop_strings and self._steps % _STEPS_BETWEEN_READS == 0:
+            # A token holds a byte or more.
+            recent = _STEPS_BETWEEN_READS + max(len(stop.encode()) for stop in self._limits.stop_strings)
+            tails = input_ids[:, -min(recent, self._steps) :].tolist()
+            stopped |= stopped.new_tensor([self._limits.has_stop(tail) for tail in tails])
+        if self._budget and self._budget.is_full(rows, len(self._live.cached), width):
+            self.filled_up = True
+            stopped.fill_(True)
+        return stopped
+
+
+@dataclass
+class LocalEngine:
+    model: nn.Module
+    drops_rows: bool  # whether repeated prompts and finished responses may be left out of the forward pass
+    share: float = 1.0  # of the free memory. It is halved whenever a pass runs out all the same
+
+    def __call__(
+        self,
+        prompts: Tokens,
+        limits: Limits,
+        config: GenerationConfig,
+        generate: Callable[[Tokens, int], Tokens],
+        at_once: bool = False,
+        has_images: bool = False,
+    ) -> Tokens:
+        """A response to each prompt. `generate` is TRL's, with `config`. `at_once` allows only one call of it."""
+        model = without_adapter(self.model)
+        config = copy.deepcopy(config)
+        config.update(**model.generation_config.to_dict(), defaults_only=True)  # as `generate` does
+        rows = [Row(prompt, limits.room_after(prompt)) for prompt in prompts]
+        drops_rows = self.drops_rows and not has_images and can_drop_rows(model, config)
+        if at_once or has_images:
+            self._run(rows, max(row.room for row in rows), limits, config, generate, drops_rows, None)
+            return [row.response for row in rows]
+
+        is_resumable = _is_plain(config) and not any(getattr(config, name) for name in _ONE_CALL_SETTINGS)
+        while any(row.room for row in rows):
+            free = int(self.share * free_bytes(model.device)) // (config.num_beams or 1)
+            budget = CacheBudget.of(model.config, model.dtype.itemsize, free, drops_rows)
+            batch = budget.admit(rows, reserve_all=not is_resumable)
+            steps = max(row.room for row in batch)
+            if limits.context:  # a row that has ended may still run, at ever later positions
+                steps = min(steps, max(limits.context - max(row.length for row in batch), 1))
+            try:
+                self._run(batch, steps, limits, config, generate, drops_rows, budget if is_resumable else None)
+            except torch.OutOfMemoryError:
+                if len(batch) == 1:
+                    raise
+                self.share /= 2
+                logger.warning("Sampling ran out of memory, and goes on with half as much of it.")
+        return [row.response for row in rows]
+
+    def _run(
+        self,
+        rows: list[Row],
+        steps: int,
+        limits: Limits,
+        config: GenerationConfig,
+        generate: Callable[[Tokens, int], Tokens],
+        drops_rows: bool,
+        budget: CacheBudget | None,
+    ) -> None:
+        """One pass, which adds to the rows' responses."""
+        model = without_adapter(self.model)
+        ends = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
+        live = LiveRows(len(rows), [token for token in ends if token is not None], model.device)
+        stops = _Stops(rows, limits, live, budget)
         with ExitStack() as stack:
-            if self.merges and training:
-                stack.enter_context(adapters.merged(self.model))
-            if self.drops_rows and not has_images:
-                stack.enter_context(live_rows_only(without_adapter(self.model), config))
-            yield
+            if _is_plain(config):
+                watched = functools.partial(model.generate, stopping_criteria=StoppingCriteriaList([stops]))
+                stack.enter_context(patched(model, generate=watched))
+            if drops_rows:
+                stack.enter_context(model.register_forward_pre_hook(live.narrow, with_kwargs=True))
+                stack.enter_context(model.register_forward_hook(live.widen))
+            additions = generate([row.prompt + row.response for row in rows], steps)
+        for row, added in zip(rows, additions, strict=True):
+            row.response += added[: row.room]
+            was_interrupted = stops.filled_up or len(added) == steps
+            row.ended = limits.has_ended(row.response) or not was_interrupted
 
 
-def merging_is_lossless(model: Any, args: Any) -> bool:
-    """The change that RL makes to a weight is about as small as half precision's rounding of it."""
-    if is_peft_model(model) and (args.tf32 or any(weight.dtype.itemsize == 2 for weight in model.parameters())):
-        warnings.warn(
-            "merge_adapter_for_sampling is ignored: rounding the merged weights to half precision would hide much of "
-            "the adapter from the sampler. It applies only to float32 weights, without tf32.",
-            ZVPWarning,
-            stacklevel=4,
-        )
-        return False
-    return True
+def _is_plain(config: GenerationConfig) -> bool:
+    """Whether `generate` keeps one row for each prompt, and adds a token at a time."""
+    return config.get_generation_mode() in ("sample", "greedy_search")

@@ -3,13 +3,11 @@
 import os
 import random
 from importlib.util import find_spec
-from typing import Any
 
 from peft import PeftConfig
 
 from trl_zvp.errors import InputError
-from trl_zvp.generation.batches import Limits
-from trl_zvp.generation.local import Tokens
+from trl_zvp.generation.limits import Limits, Tokens
 from trl_zvp.store.files import Record
 from trl_zvp.store.loading import SavedModel
 from trl_zvp.store.sampling import Sampling
@@ -33,11 +31,10 @@ class VLLMEngine:
         from vllm import LLM
         from vllm.lora.request import LoRARequest
 
-        self._limits, self._adapter = limits, None
+        self._adapter = None
         self._options = {name: getattr(sampling, name) for name in ("temperature", "top_p", "top_k")}
         self._options |= {"min_p": sampling.min_p or 0.0, "repetition_penalty": sampling.repetition_penalty}
         self._options |= sampling.generation_kwargs or {}
-        self._options |= {"stop_token_ids": limits.end_tokens, "stop": limits.stop_strings}
         weights = model.base or model
         loading = loading | {"revision": weights.revision, "trust_remote_code": model.trust_remote_code}
         if config:
@@ -47,13 +44,14 @@ class VLLMEngine:
         length = min(longest, limits.context or longest)
         self._llm = LLM(weights.name, max_model_len=length, gpu_memory_utilization=memory, **loading)
 
-    def __call__(self, prompts: Tokens, generate: Any) -> Tokens:
+    def __call__(self, prompts: Tokens, limits: Limits) -> Tokens:
         from vllm import SamplingParams
 
-        own = ({"max_tokens": self._limits.room_after(ids), "seed": random.getrandbits(31)} for ids in prompts)
+        own = ({"max_tokens": limits.room_after(ids), "seed": random.getrandbits(31)} for ids in prompts)
+        shared = self._options | {"stop_token_ids": limits.end_tokens, "stop": limits.stop_strings}
         outputs = self._llm.generate(
             [{"prompt_token_ids": ids} for ids in prompts],
-            [SamplingParams(**self._options | each) for each in own],
+            [SamplingParams(**shared | each) for each in own],
             lora_request=self._adapter,
             use_tqdm=False,
         )

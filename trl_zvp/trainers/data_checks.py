@@ -21,4 +21,8 @@ def require_fitting_data(trainer: Any, source: str, data: Any) -> None:
             require_columns(function, name, list(data[0]))
     if data.format["type"] is None and "prompt" in data.column_names:
         size, tokenizer = context_size(trainer.model.config), trainer.text_tokenizer
+        if trainer.use_vllm and trainer.vllm_mode == "colocate":
+            engine_size = trainer.vllm_generation.llm.llm_engine.model_config.max_model_len
+            if engine_size < (size or engine_size + 1):
+                size, source = engine_size, f"With vllm_max_model_length={engine_size}, {source}"
         require_fit(source, enumerate(data["prompt"][:]), tokenizer, trainer.chat_template_kwargs, size)

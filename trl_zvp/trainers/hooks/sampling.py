@@ -1,7 +1,6 @@
 """The one path from rows of data to judged groups. Training, the probe, `eval` and `compare` all take it."""
 
 import copy
-import inspect
 import os
 import re
 from collections.abc import Callable, Iterator
@@ -13,17 +12,15 @@ from unittest.mock import patch
 import torch
 from accelerate.state import AcceleratorState, GradientState, PartialState
 from accelerate.utils import gather_object
-from trl import GRPOTrainer
 from trl.trainer.utils import is_async_callable
 
-from trl_zvp.generation.local import Generation, merging_is_lossless
 from trl_zvp.grading.calls import checked
 from trl_zvp.grading.extract import opens_think
-from trl_zvp.heads.choice import sharing_obstacle
 from trl_zvp.heads.micro_batches import chunks
 from trl_zvp.method.classifier import GroupClassifier
 from trl_zvp.method.rollouts import Episode, Rollouts
 from trl_zvp.patching import patched
+from trl_zvp.trainers.hooks.generating import GenerationHooks
 from trl_zvp.trainers.hooks.replay import take_row
 
 Examples = list[dict[str, Any]]
@@ -46,7 +43,7 @@ class _Sampled(Exception):
     """Leaves TRL's call with the judged groups, before it runs the model on them."""
 
 
-class SamplingHooks(GRPOTrainer):
+class SamplingHooks(GenerationHooks):
     """`GRPOTrainer` as far as judged groups. Its `args` are a `MonitoredGRPOConfig`."""
 
     def __init__(self, model: Any, reward_funcs: Any, *args: Any, **kwargs: Any) -> None:
@@ -55,9 +52,6 @@ class SamplingHooks(GRPOTrainer):
         if hasattr(self, "async_loop"):  # a reward's semaphore or client is tied to the first loop that it meets
             self.async_loop: Any = _LOOPS.setdefault(os.getpid(), self.async_loop)
         self.classifier = GroupClassifier(self.reward_func_names, self.reward_weights, self.args)
-        merges = self.args.merge_adapter_for_sampling and not (self.is_fsdp_enabled or self.is_deepspeed_enabled)
-        merges = merges and not self.use_vllm and merging_is_lossless(self.model, self.args)
-        self.generation = Generation(self.model, not sharing_obstacle(self), merges)
 
     @classmethod
     def for_scoring(cls, stand_in: Any, model: Any, **arguments: Any) -> "SamplingHooks":
@@ -66,22 +60,6 @@ class SamplingHooks(GRPOTrainer):
         hooks = cls(stand_in, **arguments)
         hooks.sample_from(stand_in if model is None else model)
         return hooks
-
-    def sample_from(self, model: Any) -> None:
-        """Keep the task and the sampling settings, and score another model by them."""
-        self.model = self.model_wrapped = model.eval()
-        self.generation = Generation(model, drops_rows=not sharing_obstacle(self))
-
-    @property
-    def text_tokenizer(self) -> Any:
-        return self._tokenizer
-
-    @property
-    def end_tokens(self) -> list[int]:
-        """TRL's list lacks those that `generation_kwargs` gives."""
-        given = [(self.args.generation_kwargs or {}).get(name) for name in ("eos_token_id", "stop_token_ids")]
-        lists = (ids if isinstance(ids, list) else [ids] for ids in [self.eos_token_ids, *given])
-        return list(dict.fromkeys(token for ids in lists for token in ids if token is not None))
 
     @property
     def group_size(self) -> int:
@@ -156,27 +134,11 @@ class SamplingHooks(GRPOTrainer):
 
     def _noting_open_thoughts(self, examples: Examples, prompts: list[Any], responses: list[Any]) -> Examples:
         """Tell `math_reward` of a `<think>` that the chat template opened, which its other arguments don't show."""
-        opening = {ids: opens_think(self._tokenizer.decode(list(ids))) for ids in set(map(tuple, prompts))}
+        decode = self.reasoning.with_special_tokens
+        opening = {ids: opens_think(decode(list(ids))) for ids in set(map(tuple, prompts))}
         if not any(opening.values()):
             return examples
         return [
-            example | {"prompt_opens_think": opening[tuple(p)] and "</think>" not in self._tokenizer.decode(r)}
+            example | {"prompt_opens_think": opening[tuple(p)] and "</think>" not in decode(r)}
             for example, p, r in zip(examples, prompts, responses, strict=True)
         ]
-
-    def _generate_single_turn(self, prompt_ids: Any, images: Any, *args: Any, **kwargs: Any) -> Any:
-        trl_turn, generation = super()._generate_single_turn, self.generation
-        with ExitStack() as stack:
-            if self.args.use_transformers_continuous_batching:  # TRL leaves the model in training mode after it
-                stack.callback(self.model.train, self.model.training)
-            elif not self.use_vllm:
-                stack.enter_context(generation.savings(self.generation_config, self.model.training, bool(images)))
-            if generation.engine is None:
-                return trl_turn(prompt_ids, images, *args, **kwargs)
-
-            def generate(prompts: list[list[int]], limit: int) -> list[list[int]]:
-                self.generation_config.max_new_tokens = limit
-                return trl_turn(prompts, images, *args, **kwargs)[0]
-
-            has_mask = "sampling_mask" in inspect.signature(GRPOTrainer._get_per_token_logps_and_entropies).parameters
-            return generation.engine(prompt_ids, generate), None, *[None] * has_mask
