@@ -28,6 +28,7 @@ from trl_zvp import ZVPWarning
 from trl_zvp.callbacks.falls import RewardFall
 
 CUT_OFF = {(group, slot) for group in (1, 3) for slot in range(4)}
+PAPER = {"zvp_entropy_peak": "response"}
 CONTINUOUS = [[0.1, 0.4, 0.2, 0.9]] * 4
 
 
@@ -40,16 +41,24 @@ def shrinking(first, later):
     return script
 
 
+def improving():
+    """Half of the groups are all wrong and cut off throughout, while the others come right."""
+    groups = [WRONG, WRONG, MIXED, MIXED] * 3 + [WRONG, WRONG, RIGHT, RIGHT] * 6
+    return Script(groups, cut_off={(group, slot) for group in range(36) if group % 4 < 2 for slot in range(4)})
+
+
 # name: the script, the settings, and each alarm that must fire with a word of its remedy
 RUNS = {
     "healthy": (Script(), {}, {}),
     "only zeros": (Script([WRONG] * 4), {}, {"no_reward": "log_completions"}),
-    "only None": (Script([[None] * 4] * 4), {}, {"no_reward": "log_completions"}),
+    "only None": (Script([[None] * 4] * 4), {}, {"unscored": "gold answers"}),
     "hard but solvable": (Script([WRONG] * 7 + [[0, 0, 0, 1]]), {}, {}),
     "cut off": (Script(cut_off=CUT_OFF), {}, {"cut_off": "max_completion_length"}),
     "a few cut off": (Script(cut_off={(1, 0), (3, 2)}), {}, {}),
-    "collapse": (shrinking([WRONG] * 3 + [MIXED], [WRONG] * 4), {}, {"collapse": "zvp_collapse_guard=True"}),
-    "shorter and better": (shrinking([WRONG] * 3 + [MIXED], [RIGHT, WRONG, MIXED, RIGHT]), {}, {}),
+    "collapse": (shrinking([WRONG] * 3 + [MIXED], [WRONG] * 4), PAPER, {"collapse": "zvp_entropy_peak='running'"}),
+    "short, with the running peak": (shrinking([WRONG] * 3 + [MIXED], [WRONG] * 4), {}, {}),
+    "cut off, and improving": (improving(), {}, {}),
+    "shorter and better": (shrinking([WRONG] * 3 + [MIXED], [RIGHT, WRONG, MIXED, RIGHT]), PAPER, {}),
     "large alpha": (Script(), {"zvp_alpha": 5.0}, {"shaping_dominates": "zvp_alpha"}),
     "no ties": (Script(CONTINUOUS), {}, {"no_ties": "zvp_shape_one_sided=True"}),
     "several tasks": (Script([MIXED, [None] * 4, RIGHT, WRONG]), {}, {"unscored": "gold answers"}),
@@ -77,7 +86,7 @@ def test_a_sudden_collapse_is_reported_with_the_first_batch_that_shows_it(tmp_pa
         for response in group[1:]:
             response.tokens = [EOS]
         group[0].tokens = [5, 6, EOS]
-    trainer = make_trainer(tmp_path, script, max_steps=3, learning_rate=1e-4)
+    trainer = make_trainer(tmp_path, script, max_steps=3, learning_rate=1e-4, **PAPER)
     trainer.train()
     assert trainer.alarms.fired["collapse"] == 1
 
@@ -87,18 +96,18 @@ def test_a_collapse_is_announced_before_the_update_that_would_cause_it_and_the_g
     groups = list(script.groups.values())
     for group in groups[1:]:
         group[0].tokens, group[0].trained = [EOS], [1]
-    trainer = make_trainer(tmp_path, script)
+    trainer = make_trainer(tmp_path, script, **PAPER)
     start = weights(trainer.model)
-    with warnings.catch_warnings(), pytest.raises(ZVPWarning, match=r"1 of this batch's 4.*zvp_collapse_guard=True"):
+    with warnings.catch_warnings(), pytest.raises(ZVPWarning, match=r"1 of this batch's 4.*zvp_entropy_peak='running'"):
         warnings.simplefilter("error", ZVPWarning)
         trainer.train()
     assert torch.equal(weights(trainer.model), start)
 
-    guarded = make_trainer(tmp_path, script, zvp_collapse_guard=True)
+    guarded = make_trainer(tmp_path, script, zvp_collapse_guard=True, **PAPER)
     change = weight_change(guarded)
     for response in groups[1]:
         response.correctness = None  # so that the reference gives it no advantage
-    assert relative_error(change, reference_change(tiny_model(), groups, {})) < 1e-3
+    assert relative_error(change, reference_change(tiny_model(), groups, PAPER)) < 1e-3
     assert (guarded.alarms.fired, step_logs(guarded)[0]["groups/frac_guarded"]) == ({}, 0.25)
 
 
@@ -112,7 +121,7 @@ def advice(tmp_path, script, config_class=None, **changes):
 @pytest.mark.parametrize(
     ("run", "changes", "unsaid"),
     [
-        ("collapse", {"zvp_collapse_guard": True}, "guard"),
+        ("collapse", {"zvp_collapse_guard": True} | PAPER, "guard"),
         ("cut off", {"mask_truncated_completions": True}, "mask_truncated"),
         ("large alpha", {"zvp_alpha": 5.0}, "scale_rewards"),
         ("no ties", {"zvp_shape_one_sided": True}, "one_sided"),

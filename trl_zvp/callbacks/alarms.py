@@ -1,14 +1,15 @@
 """Warn once about each sign that a run is going wrong."""
 
 import warnings
-from collections import Counter, deque
-from typing import Any
+from collections import deque
+from statistics import fmean
 
-from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import TrainerCallback, TrainerState
 
+from trl_zvp.callbacks.diagnoses import DIAGNOSES, about_the_total, diagnose, how_to_set
 from trl_zvp.callbacks.falls import RewardFall
-from trl_zvp.callbacks.reward_alarms import about_the_total, how_to_set, may_say_right, reward_faults
 from trl_zvp.choices import CHOICES, Method
+from trl_zvp.config import MonitoredGRPOConfig
 from trl_zvp.errors import ZVPWarning
 from trl_zvp.method.classifier import GroupClassifier
 from trl_zvp.method.groups import GroupKind
@@ -19,63 +20,65 @@ EVIDENCE, LEAST_EVIDENCE = 32, 4
 # Lengths are compared over this many groups, or over half as many once most responses end at once. One update can be
 # enough for a collapse, so that case can't wait.
 LENGTH_WINDOW = 8
+TREND_BATCHES = 4  # it takes so many to say whether accuracy is rising
 DWARFING_RATIO = 2.0
 
 
 class Alarms(TrainerCallback):
-    """Sees every rollout batch, whatever `logging_steps` is."""
+    """Sees every rollout batch, whatever `logging_steps` is. `fired` maps an alarm to the updates before it fired."""
 
-    def __init__(self, method: Method, classifier: GroupClassifier, args: Any) -> None:
-        is_zvp, is_own = method.advantage_rule == "zvp", method.advantage_rule not in CHOICES["advantage_rule"]
-        self.shaping = is_zvp and args.zvp_alpha * (args.zvp_positive_weight + args.zvp_negative_weight) > 0
-        self._is_own = is_own
-        self._is_zvp = is_zvp
-        self.fired: dict[str, int] = {}  # alarm: the number of updates before it fired
-        self._classifier, self._updates, self._speaks = classifier, 0, args.process_index == 0
+    def __init__(self, method: Method, classifier: GroupClassifier, args: MonitoredGRPOConfig) -> None:
+        self.fired: dict[str, int] = {}
+        self._method, self._classifier, self._args = method, classifier, args
+        self._updates = self._groups = 0
         # GRESO skips more and more of the easy prompts, so its reward may fall while the model improves.
-        self._args, self._reward = args, RewardFall() if method.prompt_selection == "in_turn" else None
-        self._kinds: Counter[int] = Counter()
-        self._right = 0
+        self._reward = RewardFall() if method.prompt_selection == "in_turn" else None
+        self._accuracies: list[float] = []
         self._recent: deque[Rollouts] = deque(maxlen=EVIDENCE)
         self._start: list[Rollouts] = []
         self._sizes: dict[str, deque[float]] = {name: deque(maxlen=4) for name in ("grpo_abs", "shaped_abs")}
-        if not classifier.columns and self._speaks:
+        if not classifier.columns and args.process_index == 0:
             warnings.warn(about_the_total(classifier.names, args), ZVPWarning, stacklevel=3)
 
     @property
-    def rewards_stopping(self) -> bool:
-        """Whether the rule may spare a wrong response that ends at once."""
-        papers_formula = (self._args.zvp_shaping, self._args.zvp_entropy_peak) == ("asymmetric", "response")
-        return self._is_own or (self.shaping and self._args.zvp_negative_weight > 0 and papers_formula)
+    def shaping(self) -> bool:
+        """Whether tied groups get RL-ZVP's term."""
+        weight = self._args.zvp_alpha * (self._args.zvp_positive_weight + self._args.zvp_negative_weight)
+        return self._method.advantage_rule == "zvp" and weight > 0
+
+    @property
+    def _may_collapse(self) -> bool:
+        """Whether the rule may spare a wrong response that ends at once, and the model isn't improving."""
+        args = self._args
+        is_own = self._method.advantage_rule not in CHOICES["advantage_rule"]
+        is_papers = args.zvp_shaping == "asymmetric" and args.zvp_entropy_peak == "response"
+        return (is_own or (self.shaping and args.zvp_negative_weight > 0 and is_papers)) and not self._is_rising
+
+    @property
+    def _is_rising(self) -> bool:
+        """Whether the later half of the batches so far was more often right than the earlier half."""
+        half = len(self._accuracies) // 2
+        return half > 0 and fmean(self._accuracies[half:]) > fmean(self._accuracies[:half]) + 0.01
 
     def observe_rewards(self, rollouts: Rollouts) -> None:
         """Take in a batch from training or evaluation."""
-        for name, message in reward_faults(
-            rollouts, [value for pair in self._classifier.seen.values() for value in pair], self._args
-        ):
-            self._fire(name, message)
+        self._check(rollouts, "infinite_reward", "undecided")
 
     def observe(self, rollouts: Rollouts) -> None:
         """Take in a batch of training rollouts."""
         self._recent.append(rollouts)
-        self._kinds.update(rollouts.kinds.tolist())
-        self._right += int(rollouts.right.sum())
-        self.fall(self._reward.observe(rollouts) if self._reward else None)
-        if self.rewards_stopping and not rollouts.guarded and (at_risk := int(rollouts.at_risk.sum())):
-            self._fire(
-                "collapse",
-                f"The next update may teach the model to give up: {at_risk} of this batch's {len(rollouts)} groups are "
-                "all wrong and hold a response that ends at once, which the paper's formula spares while it penalises "
-                f"the longer ones. {self._cure}",
-            )
+        self._accuracies.append(rollouts.accuracy)
+        self._groups += len(rollouts)
+        if self._reward:
+            self.fall(self._reward.observe(rollouts))
         if sum(map(len, self._start)) < LENGTH_WINDOW // 2:
             self._start.append(rollouts)
-        else:
-            self._check_collapse(Rollouts.join(self._start), self._latest(LENGTH_WINDOW))
-        if (latest := self._latest(LENGTH_WINDOW // 2)).ended_at_once_share > 0.5:
-            self._check_collapse(self._start[0], latest)
-        if self._kinds.total() >= EVIDENCE:
-            self._check_groups()
+        if self._may_collapse:
+            self._check_collapse(rollouts)
+        if self._groups - len(rollouts) < EVIDENCE <= self._groups:
+            self._check_first_groups()
+        if self._groups >= EVIDENCE and len(self._accuracies) >= TREND_BATCHES and not self._is_rising:
+            self._check(self._latest(EVIDENCE), "cut_off")
 
     def fall(self, what: str | None) -> None:
         """Report that the model is getting worse, if `what` says how."""
@@ -87,43 +90,29 @@ class Alarms(TrainerCallback):
                 f"learning_rate={rate / 3:.1g} or lower, or let `trl-zvp tune` find one.",
             )
 
-    @property
-    def _cure(self) -> str:
-        if not self._is_zvp:
-            return "Restart with a rule that doesn't favour short wrong responses."
-        return "Restart with the running peak. " + how_to_set("zvp_entropy_peak='running'", self._args)
-
-    def no_update(self, rollouts: int) -> None:
+    def no_update(self) -> None:
         """Report that the rollout budget ended before the first update."""
-        self._fire(
-            "no_update",
-            f"The budget of {rollouts} rollouts ran out before one batch of mixed groups was found, so the model is "
-            "unchanged. Raise max_rollouts, or use data that the model sometimes solves.",
-        )
+        self._fire("no_update", "Raise max_rollouts, or use data that the model sometimes solves.")
 
-    def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+    def on_step_begin(self, args: MonitoredGRPOConfig, state: TrainerState, *_: object, **__: object) -> None:
         self._updates = state.global_step
 
-    def on_log(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: dict[str, Any], **_: Any
-    ) -> None:
+    def on_log(self, args: MonitoredGRPOConfig, *_: object, logs: dict[str, float], **__: object) -> None:
         for name, sizes in self._sizes.items():
             if (size := logs.get(f"advantage/{name}")) is not None:
                 sizes.append(size)
-        grpo, shaped = (sum(sizes) / max(len(sizes), 1) for sizes in self._sizes.values())
+        grpo, shaped = (fmean(sizes or [0]) for sizes in self._sizes.values())
         if 0 < DWARFING_RATIO * grpo < shaped:
-            self._fire(
-                "shaping_dominates",
-                f"The shaped term ({shaped:.3g} a token) dwarfs GRPO's advantage ({grpo:.3g}), so tied groups drown "
-                "out the groups that tell right from wrong. The likely cause is a large zvp_alpha, or small unscaled "
-                f"rewards. {how_to_set(f'zvp_alpha={args.zvp_alpha * grpo / shaped / 2:.1g}', args)}"
-                + " Or set scale_rewards='group'."
-                * (args.scale_rewards != "group"),
-            )
+            remedy = how_to_set(f"zvp_alpha={args.zvp_alpha * grpo / shaped / 2:.1g}", args)
+            if args.scale_rewards != "group":
+                remedy += " Or set scale_rewards='group'."
+            self._fire("shaping_dominates", f"The shaped term is {shaped:.3g} a token, and GRPO's {grpo:.3g}. {remedy}")
 
-    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        if self._kinds.total() >= LEAST_EVIDENCE:
-            self._check_groups()
+    def on_train_end(self, *_: object, **__: object) -> None:
+        if LEAST_EVIDENCE <= self._groups < EVIDENCE:
+            self._check_first_groups()
+        if self._groups >= LEAST_EVIDENCE and not self._is_rising:
+            self._check(self._latest(EVIDENCE), "cut_off")
 
     def _latest(self, groups: int) -> Rollouts:
         """The fewest latest batches that hold this many groups."""
@@ -134,66 +123,39 @@ class Alarms(TrainerCallback):
                 break
         return Rollouts.join(batches)
 
-    def _check_groups(self) -> None:
-        groups, mixed, unscored = self._kinds.total(), self._kinds[GroupKind.MIXED], self._kinds[GroupKind.UNSCORED]
-        args, chosen = self._args, [self._classifier.names[column] for column in self._classifier.columns]
-        if groups / 4 <= unscored < groups and not set(may_say_right(self._classifier.names)) - set(chosen):
-            share = f"{unscored / groups:.0%} of the groups"
+    def _check_first_groups(self) -> None:
+        self._check(self._latest(EVIDENCE), "unscored", "no_reward")
+        if self.shaping:
+            self._check(self._latest(EVIDENCE), "no_ties")
+
+    def _check(self, groups: Rollouts, *names: str) -> None:
+        for name in names:
+            if remedy := diagnose(name, groups, self._classifier, self._args):
+                self._fire(name, remedy)
+
+    def _check_collapse(self, batch: Rollouts) -> None:
+        cure = "Restart with a rule that doesn't favour short wrong responses."
+        if self._method.advantage_rule == "zvp":
+            cure = "Restart with the running peak. " + how_to_set("zvp_entropy_peak='running'", self._args)
+        if not batch.guarded and (at_risk := int(batch.at_risk.sum())):
             self._fire(
-                "unscored", f"{share} get None from {chosen}, so they are never shaped. Check their gold answers."
-            )
-        elif groups / 4 <= unscored < groups:
-            self._fire(
-                "unscored",
-                f"{unscored / groups:.0%} of the groups have no correctness reward, so they are never shaped. If each "
-                f"task has a reward of its own, list those among {self._classifier.names}. "
-                + how_to_set(f"zvp_correctness_reward={may_say_right(self._classifier.names)}", self._args),
-            )
-        if self._right == mixed == self._kinds[GroupKind.UNDECIDED] == 0:
-            self._fire(
-                "no_reward",
-                f"The grader has returned only 0 or None (no right answer) in {groups} groups. Either it can't "
-                "find the answers or read the gold ones, or the problems are too hard. "
-                + ("Read the logged completions" if args.log_completions else "Set log_completions=True")
-                + " and check that the prompt asks for the format that the grader reads. If so, use easier problems.",
-            )
-        recent = self._latest(EVIDENCE)
-        if recent.count(GroupKind.ALL_WRONG) >= len(recent) / 4 and recent.unfinished_not_wrong:
-            self._fire(
-                "cut_off",
-                f"{recent.cut_off_wrong_share:.0%} of the all-wrong groups were cut off at the length limit, so they "
-                "may be unfinished rather than wrong. Raise max_completion_length."
-                + " Or set mask_truncated_completions=True to leave them out."
-                * (not args.mask_truncated_completions),
-            )
-        if self.shaping and mixed and mixed + unscored == groups:
-            one_sided = how_to_set("zvp_shape_one_sided=True", args)
-            self._fire(
-                "no_ties",
-                f"No group has tied in {groups} groups, so RL-ZVP is doing nothing that GRPO wouldn't. The "
-                "likely cause is a graded or continuous reward. Add one that says right or wrong, and name it in "
-                "zvp_correctness_reward."
-                + f" Or shape the groups that lie wholly on one side of the threshold. {one_sided}"
-                * (not args.zvp_shape_one_sided),
+                "collapse",
+                f"{at_risk} of this batch's {len(batch)} groups are all wrong and hold a response that ends at once, "
+                f"which the next update spares while it penalises the longer ones. {cure}",
             )
 
-    def _check_collapse(self, start: Rollouts, recent: Rollouts) -> None:
-        # Responses also shrink when a model learns to answer and stop, but then more of them are right.
-        if (
-            self.rewards_stopping
-            and recent.mean_length <= start.mean_length / 2
-            and recent.share(GroupKind.ALL_WRONG) > 0.5
-            and recent.accuracy <= start.accuracy + 0.05
-        ):
+        start, recent = Rollouts.join(self._start), self._latest(LENGTH_WINDOW)
+        if (latest := self._latest(LENGTH_WINDOW // 2)).ended_at_once_share > 0.5:
+            start, recent = self._start[0], latest
+        if recent.mean_length <= start.mean_length / 2 and recent.share(GroupKind.ALL_WRONG) > 0.5:
             self._fire(
                 "collapse",
                 f"Responses have shrunk from {start.mean_length:.1f} to {recent.mean_length:.1f} tokens while most "
-                "groups are all wrong. A rule that spares a wrong response that ends at once, as the paper's formula "
-                f"does, can teach the model to give up. {self._cure}",
+                f"groups are all wrong. {cure}",
             )
 
-    def _fire(self, name: str, message: str) -> None:
+    def _fire(self, name: str, remedy: str) -> None:
         if name not in self.fired:
             self.fired[name] = self._updates
-            if self._speaks:
-                warnings.warn(message, ZVPWarning, stacklevel=2)
+            if self._args.process_index == 0:
+                warnings.warn(f"{DIAGNOSES[name].finding} {remedy}", ZVPWarning, stacklevel=2)

@@ -45,6 +45,10 @@ class GroupClassifier:
         self._weights, self._settings = weights.to("cpu", copy=True), settings
 
     @property
+    def correctness_names(self) -> list[str]:
+        return [self.names[column] for column in self.columns]
+
+    @property
     def seen(self) -> dict[str, list[float]]:
         """For each correctness reward, or for the total, its lowest and highest finite value in training so far."""
         return dict(self._seen)

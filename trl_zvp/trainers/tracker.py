@@ -69,7 +69,7 @@ class RolloutTracker:
         if rounds:
             self.observe(Rollouts.join(rounds), training=True)
         if updates == 0:
-            self.alarms.no_update(self.rollouts)
+            self.alarms.no_update()
         return Rollouts.join(rounds).metrics() if rounds else {}
 
     def budget_spent(self, micro_steps: int) -> float:
