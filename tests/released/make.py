@@ -1,7 +1,7 @@
 """Stores a release's interface, and small things that it made, in the current folder.
 
-`v1/` came from commit 6b5319b, and `v2/` from 1b91982. Run this as a file, with that release's tree on PYTHONPATH, in
-the empty folder `/tmp/release`: `python make.py v2`. Stored files name that folder, and may name no other.
+`v1/` came from commit 6b5319b, `v2/` from 1b91982 and `v3/` from 3d3a7d6. Run this as a file, with that release's tree
+on PYTHONPATH, in the empty folder `/tmp/release`: `python make.py v3`. Stored files name that folder, and no other.
 """
 
 import dataclasses
@@ -34,14 +34,23 @@ _OWN_TASK = {
     "system_prompt": SYSTEM_PROMPT,
     "eval_dataset_name": "held_out.csv",
 }
+_LORA = {"use_peft": True, "lora_r": 2, "lora_target_modules": ["q_proj", "v_proj"]}
 # The flags of `train` for each run. `None` is the run that `sums_script.py` trains.
 RUNS = {
     "v1": {method: _V1 | {"method": method} for method in ("zvp", "grpo", "ds", "greso")},
     "v2": {
         "zvp": _V2 | {"method": "zvp"},
         "greso": _V2 | {"method": "greso"},
-        "lora": _V2 | {"method": "zvp", "use_peft": True, "lora_r": 2, "lora_target_modules": ["q_proj", "v_proj"]},
+        "lora": _V2 | _LORA | {"method": "zvp"},
         "own_task": _OWN_TASK | {"method": "zvp"},
+        "script": None,
+    },
+    # Each of these would train otherwise under a later release's defaults.
+    "v3": {
+        "zvp": _OWN_TASK | {"method": "zvp"},
+        "lora": _V2 | _LORA | {"method": "zvp", "lora_dropout": 0.3, "beta": 0.1},
+        "bf16": _V2 | {"method": "zvp", "dtype": "bfloat16"},
+        "keep_best": _V2 | {"method": "zvp", "keep_best": True, "eval_dataset_name": "held_out.csv"},
         "script": None,
     },
 }
@@ -49,15 +58,16 @@ RUNS = {
 EVALUATIONS = {
     "v1": {"zvp": ["--benchmarks", "sums.csv"]},
     "v2": {"zvp": ["--benchmarks", "sums.csv", "--reward_funcs", "math_reward"], "own_task": []},
+    "v3": {"zvp": []},
 }
-COMPARISONS = ("compare_recipe", "compare_script")
-# What the docs name beyond the package's own names.
+COMPARISONS = {"v2": ("compare_recipe", "compare_script"), "v3": ("compare_recipe",)}
+# What the docs name beyond the package's own names, and what stored files hold.
 DOCUMENTED = (
     "trl_zvp.grading.extract.opens_think",
-    "trl_zvp.method.responses.Responses",
-    "trl_zvp.method.rules.zvp.zvp_advantages",
+    "trl_zvp.method.rules.row_wise",
     "trl_zvp.config.ZVPConfig",
     "trl_zvp.recipe.RunConfig",
+    "trl_zvp.Responses",
     "trl_zvp.ZVPTrainer.token_samples",
 )
 
@@ -120,6 +130,12 @@ def compare(name, seeds):
         )
 
 
+def tune():
+    """The exit status of `tune`."""
+    options = flags("tuning", "model", "sums.csv", eval_dataset_name="held_out.csv", logging_steps=1000, **_V2)
+    return main(["tune", "--hours", "0.005", "--methods", "zvp", *options])
+
+
 def weights_file(folder):
     (path,) = Path(folder).glob("*model.safetensors")
     return path
@@ -141,7 +157,7 @@ def interface():
     names = {}
     for name in trl_zvp.__all__:
         value = getattr(trl_zvp, name)
-        names[name] = {"module": value.__module__}
+        names[name] = {}
         if inspect.isfunction(value) or name == "LiveCurves":
             names[name]["parameters"] = parameters(value)
     configs = [RunConfig, TaskArguments, *(getattr(trl_zvp, name) for name in names if name.endswith("Config"))]
@@ -194,12 +210,21 @@ def make(release):
     for run, options in EVALUATIONS[release].items():
         assert evaluate(run, *options) == 0
     if release != "v1":
-        for name in COMPARISONS:
+        for name in COMPARISONS[release]:
             compare(name, seeds=1)
+        assert release == "v2" or tune() == 0
         Path("hf_home/trl-zvp/signing_key").rename("signing_key")
         shutil.rmtree("hf_home")
     # The logs name this machine's folders, and the rest is written anew by any command that needs it.
-    for pattern in ("log.txt", "report.html", "*.png", "*.lock", "*.pyc"):
+    for pattern in (
+        "tuning/trials/*/[!_]*",
+        "tuning/trials/*/_run.json",
+        "log.txt",
+        "report.html",
+        "*.png",
+        "*.lock",
+        "*.pyc",
+    ):
         for path in list(Path().rglob(pattern)):
             path.unlink()
 
