@@ -38,6 +38,9 @@ def test_the_keys_of_open_r1_and_older_trl_are_translated_aloud(tmp_path, caplog
     assert parse(tmp_path, "", "--torch_dtype=float16").model.dtype == "float16"
     answers = ["<think>\na\n</think>\n<answer>\n1\n</answer>", "<think>a</think><answer>1</answer>", "1"]
     assert think_answer_reward(answers) == [1, 0, 0]
+    parsed = [("a", "\n<answer>\n1\n</answer>"), ("a", "1"), ("a", ""), ("", "<answer>\n1\n</answer>")]
+    messages = [[{"role": "assistant", "reasoning_content": thoughts, "content": text}] for thoughts, text in parsed]
+    assert think_answer_reward(messages) == [1, 0, 0, 0]
 
 
 def test_every_bad_key_is_reported_at_once_and_only_a_typo_gets_a_hint(tmp_path):

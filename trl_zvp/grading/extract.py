@@ -5,6 +5,9 @@ from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from typing import Any, NamedTuple
 
+_Message = Mapping[str, Any]
+Completion = str | _Message | Sequence[_Message] | None
+
 _BOX_TOKEN = re.compile(r"(?P<box>\\(?:boxed|fbox|framebox)\s{0,8}\{)|\\.|[{}]", re.DOTALL)
 _BARE_BOX = re.compile(r"\\boxed +(?=[^\s{])([^$\n]{1,200}?)(?=\$|\\[\])]|\.?$)", re.MULTILINE)
 _ANSWER_LABEL = re.compile(r"(?<![a-z])answers?[*_]{0,3} ?[:\uff1a]", re.IGNORECASE)
@@ -43,7 +46,7 @@ class _Candidate(NamedTuple):
     text: str | None  # None for a box that is never closed
 
 
-def completion_text(completion: str | Mapping[str, Any] | Sequence[Mapping[str, Any]] | None) -> str:
+def completion_text(completion: Completion) -> str:
     """A string as it is, or the text of the last assistant message."""
     if completion is None or isinstance(completion, str):
         return completion or ""
@@ -65,16 +68,19 @@ def ends_in_think(prompt: str | Sequence[Mapping[str, Any]] | None) -> bool:
     return opens_think(completion_text(prompt if prompt is None or isinstance(prompt, str) else prompt[-1:]))
 
 
-def closes_think(completion: Any) -> bool:
+def parsed_reasoning(completion: Completion) -> list[str]:
+    """The reasoning that a response parser moved out of each message's text, into a field of its own."""
+    messages = [] if completion is None or isinstance(completion, str) else _assistant_messages(completion)
+    return [message[field] for message in messages for field in _REASONING_FIELDS if message.get(field) is not None]
+
+
+def closes_think(completion: Completion) -> bool:
     """Whether a response got past reasoning that its prompt opened.
 
     TRL's response parser takes the tags out and moves the reasoning to a field of its own. Where that reasoning was
     cut off, it leaves `content` empty, so there is no answer to find.
     """
-    if "</think>" in completion_text(completion):
-        return True
-    messages = [] if completion is None or isinstance(completion, str) else _assistant_messages(completion)
-    return any(message.get(field) is not None for message in messages for field in _REASONING_FIELDS)
+    return "</think>" in completion_text(completion) or bool(parsed_reasoning(completion))
 
 
 def extract_answer(text: str) -> list[str]:

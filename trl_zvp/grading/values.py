@@ -1,5 +1,7 @@
 """Decide whether two pieces of LaTeX have one value. The mathematics is math-verify's."""
 
+import math
+import re
 from typing import Any
 
 import sympy
@@ -10,6 +12,8 @@ from trl_zvp.grading.towers import is_worth_computing, parse_masked, stand_ins
 
 # Relative bounds on top of math-verify's absolute ones, which round to six decimals and take under 1e-15 for 0.
 _DIGITS, _EXACT_TOLERANCE, _DECIMAL_TOLERANCE = 120, 1e-100, 1e-4
+_ROUNDING_TOLERANCE = 0.02  # of 1/3 = 0.33
+_OTHER_EQUALITY = re.compile(r"\\equiv|\d_")  # a congruence, or numbers in other bases
 
 
 def same_value(gold: str, answer: str) -> bool:
@@ -17,6 +21,8 @@ def same_value(gold: str, answer: str) -> bool:
     ours, theirs = parse_masked(gold), parse_masked(answer)
     if ours is None or theirs is None:
         return False
+    if not _OTHER_EQUALITY.search(answer) and any(map(_is_false, theirs.atoms(sympy.Eq) - ours.atoms(sympy.Eq))):
+        return False  # math-verify would take 3 = 4 for its right side
     if not (stand_ins(ours) or stand_ins(theirs)):
         return same_object(ours, theirs)
     if stand_ins(ours) != stand_ins(theirs):
@@ -40,6 +46,15 @@ def same_object(gold: Any, answer: Any) -> bool:
         return True  # math-verify compares a lone symbol by its name only
     verified = verify(gold, answer, allow_set_relation_comp=True, timeout_seconds=None, raise_on_error=True)
     return verified or _same_decimal(gold, answer) or _same_equation(gold, answer)
+
+
+def _is_false(equation: sympy.Eq) -> bool:
+    """Whether it sets two different numbers equal. The right one may have lost its sign for percent or degrees."""
+    if not all(isinstance(side, sympy.Expr) and side.is_number for side in equation.args):
+        return False
+    left, right = (_evaluate(side.doit()) for side in equation.args)
+    tolerance = _ROUNDING_TOLERANCE if equation.has(sympy.Float) else 1e-12
+    return left != right and not any(_close(left * scale, right, tolerance) for scale in (1, 100, 180 / math.pi))
 
 
 def _same_equation(gold: Any, answer: Any) -> bool:
