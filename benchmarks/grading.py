@@ -44,7 +44,7 @@ def boxed(answer: str) -> str:
 
 
 def echoes(path: Path) -> list[Case]:
-    golds = load_problems(path)["solution"][:]
+    golds = load_problems(path, damaged_latex="keep")["solution"][:]
     if path.stem == "minerva":
         return list(zip(golds, (json.loads(line)["solution"] for line in path.read_bytes().splitlines()), strict=True))
     return [(gold, f"Answer: {gold}" if path.stem.startswith("dapo") else boxed(gold)) for gold in golds]

@@ -24,6 +24,8 @@ from trl_zvp.store.loading import SavedModel
 
 logger = logging.getLogger(__name__)
 
+RECIPE_VERSION = 2
+
 
 @dataclass
 class TaskArguments:
@@ -57,6 +59,14 @@ class TaskArguments:
     pass_rates: str | None = setting(None, "For the probe: a JSONL file to write, with each problem's pass rate.")
     tools: list[str] | None = setting(None, "Functions that the model may call, each 'file.py:function'.")
     environment_factory: str | None = setting(None, "An environment's class, as 'file.py:Class'.")
+    held_out_problems: int = setting(0, "Without other held-out data: take so many problems out of dataset_name.")
+    train_on_held_out: bool = setting(False, "Keep the training problems that the held-out data holds too.")
+    damaged_latex: str | None = setting(None, "'mend' or 'keep' LaTeX whose backslash was read as an escape.")
+    options_count_from: int | None = setting(None, "0 or 1, where an answer is the place of the right option.")
+    recipe_version: int | None = setting(
+        None,
+        f"Unset: that of the run which is resumed, or else {RECIPE_VERSION}. 1 reads data as the first releases did.",
+    )
 
     def __post_init__(self) -> None:
         require_choice("method", self.method, METHODS)
@@ -66,6 +76,17 @@ class TaskArguments:
             resolve_template(self.prompt_template)
         if self.max_eval_problems is not None:
             require_count("max_eval_problems", self.max_eval_problems)
+        require_count("held_out_problems", self.held_out_problems, low=0)
+        require_choice("recipe_version", self.recipe_version, (None, 1, RECIPE_VERSION))
+        if self.held_out_problems and (self.eval_dataset_name or self.dataset_test_split):
+            raise InputError("The recipe names held-out data, and sets held_out_problems too. Set that to 0.")
+
+    @property
+    def held_out_source(self) -> str | None:
+        """Where the held-out problems come from, if there are any."""
+        if self.dataset_test_split or self.held_out_problems:
+            return self.eval_dataset_name or self.dataset_name
+        return self.eval_dataset_name
 
 
 @dataclass
@@ -73,10 +94,16 @@ class RunConfig(ZVPConfig, GRESOConfig):
     """Every method's settings, so that one file runs under any `--method`."""
 
 
+class ModelArguments(ModelConfig):
+    """`given` names the settings that the recipe or a flag wrote out, even with their default values."""
+
+    given: frozenset[str] = frozenset()
+
+
 class Recipe(NamedTuple):
     task: TaskArguments
     args: RunConfig
-    model: ModelConfig
+    model: ModelArguments
 
 
 def parse_recipe(
@@ -121,13 +148,15 @@ def parse_recipe(
         settings |= _precision_for_device(settings)
     task, args, model = ({f.name: settings[f.name] for f in fields(kind) if f.init} for kind in kinds)
     try:
-        return Recipe(
+        recipe = Recipe(
             TaskArguments(**task),
             RunConfig(**args) if training else cast(RunConfig, SimpleNamespace(**args)),
-            ModelConfig(**model),
+            ModelArguments(**model),
         )
     except (TypeError, ValueError) as error:  # TRL's and the Trainer's own checks
         raise InputError(str(error)) from error
+    recipe.model.given = given
+    return recipe
 
 
 def as_settings(argv: Sequence[str]) -> dict[str, Any]:
@@ -137,7 +166,7 @@ def as_settings(argv: Sequence[str]) -> dict[str, Any]:
         {k: v for part in parse_recipe(x, training=False) for k, v in vars(part).items()} for x in (argv, least)
     )
     environment = read_config(Path(argv[1])).get("env") if argv[0] == "--config" else None
-    changed = {name: value for name, value in own.items() if value != default[name]}
+    changed = {name: value for name, value in own.items() if value != default[name] and name != "given"}
     return json.loads(json.dumps(changed)) | ({"env": environment} if environment else {})
 
 

@@ -75,7 +75,7 @@ def test_own_rewards_with_weights_on_a_task_without_answers(tmp_path, model_dir,
 
 def test_both_methods_log_the_same_groups_and_only_zvp_learns_from_ties(tmp_path, model_dir, problem_file):
     for method in ("grpo", "zvp"):
-        changes = {"method": method, "eval_dataset_name": problem_file}
+        changes = {"method": method, "eval_dataset_name": problem_file, "train_on_held_out": True}
         assert main(["train", *flags(tmp_path / method, model_dir, problem_file, **changes)]) == 0
     (_, grpo, *_), (_, zvp, *_, evaluation) = logs(tmp_path / "grpo"), logs(tmp_path / "zvp")  # the start comes first
     shares = [name for name in zvp if "groups/frac" in name]

@@ -94,22 +94,24 @@ def test_real_control_characters_pass(tmp_path):
 
 
 @pytest.mark.parametrize("written", [r"\u000crac{1}{2}", r"\\pi + \frac{1}{2}"])
-def test_damage_that_was_published_warns(tmp_path, written):
-    (tmp_path / "p.jsonl").write_text(f'{{"problem": "x = {written}", "answer": 2}}')
-    with pytest.warns(ZVPWarning, match=r"damaged LaTeX in 1 of its rows \(1\)"):
-        assert "\frac" in load_problems(tmp_path / "p.jsonl", template="raw")[0]["prompt"]
+def test_damage_is_refused_unless_it_is_to_be_mended_or_kept(tmp_path, written):
+    (tmp_path / "p.jsonl").write_text(f'{{"problem": "x = {written}", "answer": 2, "note": [{{"a": "\\times"}}, 0.3]}}')
+    with pytest.raises(InputError, match=r"row 1, column 'problem': \\frac .* set damaged_latex"):
+        load_problems(tmp_path / "p.jsonl")
+    kept, mended = (load_problems(tmp_path / "p.jsonl", template="raw", damaged_latex=x)[0] for x in ("keep", "mend"))
+    assert "\frac" in kept["prompt"]
+    assert (mended["prompt"], mended["note"]) == (kept["prompt"].replace("\f", r"\f"), [{"a": r"\times"}, 0.3])
 
 
-def test_a_damaged_hub_benchmark_warns(monkeypatch):
-    data = Dataset.from_list([{"problem": "Find \frac{1}{2}.", "answer": 2}])
+def test_a_benchmark_with_a_short_name_is_mended(monkeypatch):
+    data = Dataset.from_list([{"problem": "Find \frac{1}{2} of $\tan x$.", "answer": 2}])
     monkeypatch.setattr(datasets, "load_dataset", lambda *_, split: data)
-    with pytest.warns(ZVPWarning, match=r"aime25: damaged LaTeX .*\\frac"):
-        assert len(load_problems("aime25")) == 1
+    assert load_problems("aime25", template="raw")[0]["prompt"] == r"Find \frac{1}{2} of $\tan x$."
 
 
-def test_public_damage_warns(public_data):
-    with pytest.warns(ZVPWarning, match=r"3 of its rows \(19, 20, 28\)"):
-        assert len(load_problems(public_data / "aime25.jsonl")) == 30
+def test_public_damage_is_mended(public_data):
+    kept, mended = (load_problems(public_data / "aime25.jsonl", damaged_latex=x)["prompt"] for x in ("keep", "mend"))
+    assert [row + 1 for row in range(30) if kept[row] != mended[row]] == [19, 20, 28]
 
 
 @pytest.mark.parametrize("gold", ["2,5", "-0,75 kg", "1.234,5", "1,000", "x=2,5"])

@@ -7,7 +7,7 @@ import datasets
 import pytest
 from datasets import Dataset, DatasetDict
 
-from trl_zvp import InputError, ZVPWarning, load_problems
+from trl_zvp import InputError, load_problems
 from trl_zvp.data.problems import read_problems
 from trl_zvp.data.templates import TEMPLATES, infer_template
 
@@ -102,8 +102,11 @@ def test_a_number_among_numbers(tmp_path):
         read(tmp_path, {"question": Q, "options": digits, "answer": "2"})
     with pytest.raises(InputError, match=r"row 2: the answer '3' .* counted from 0"):
         read(tmp_path, *({"question": Q, "choices": TEXTS, "answer": place} for place in (1, 3)))
-    with pytest.warns(ZVPWarning, match="no row holds a 0"):
-        assert read(tmp_path, {"question": Q, "options": TEXTS, "answer": 1}) == [(ASKED, "B")]
+    with pytest.raises(InputError, match="Set options_count_from to 0 or 1"):
+        read(tmp_path, {"question": Q, "options": TEXTS, "answer": 1})
+    for first, letter in ((0, "B"), (1, "A")):
+        row = {"question": Q, "options": TEXTS, "answer": 1}
+        assert read(tmp_path, row, options_count_from=first) == [(ASKED, letter)]
 
 
 @pytest.mark.parametrize("name", ["context", "Article", "table", "answerChoices", "option1", "Numbers", "options"])

@@ -22,7 +22,10 @@ PUBLIC = {
 @pytest.mark.parametrize("name", PUBLIC)
 def test_public_files_load_whole_and_in_order(public_data, name):
     path = public_data / f"{name}.jsonl"
-    rows, data = [json.loads(line) for line in path.read_bytes().splitlines()], load_problems(path)
+    rows, data = (
+        [json.loads(line) for line in path.read_bytes().splitlines()],
+        load_problems(path, damaged_latex="keep"),
+    )
     assert data[0]["solution"] == PUBLIC[name]
     for row, prompt in zip(rows, data["prompt"], strict=True):
         problem = row.get("problem") or row.get("question") or row["prompt"][0]["content"]

@@ -1,24 +1,47 @@
 """Turn a recipe into a trainer. Rewards and data are checked before any model loads."""
 
 import inspect
+import logging
 import os
+import re
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
+from datasets import Dataset
+from peft import PeftModel
 from trl import get_peft_config, get_quantization_config
 
+from trl_zvp.data.columns import Column, worked_responses
 from trl_zvp.data.context import context_size, require_fit
+from trl_zvp.data.escapes import refuse_damage
+from trl_zvp.data.overlap import held_out_split
 from trl_zvp.data.problems import Problems, read_problems
 from trl_zvp.data.templates import settle_template
 from trl_zvp.errors import InputError
 from trl_zvp.evaluation.benchmarks import read_held_out
 from trl_zvp.grading.calls import require_columns
 from trl_zvp.method.classifier import correctness_columns
-from trl_zvp.recipe import Recipe
+from trl_zvp.recipe import RECIPE_VERSION, ModelArguments, Recipe, TaskArguments
 from trl_zvp.store.loading import SavedModel
 from trl_zvp.task import ROLES, SETTINGS, Task, code_of
 from trl_zvp.trainers import presets
 
+logger = logging.getLogger(__name__)
+
+# A recipe's name for each, and PEFT's.
+_ADAPTER_SETTINGS = {
+    "lora_r": "r",
+    "lora_alpha": "lora_alpha",
+    "lora_dropout": "lora_dropout",
+    "lora_target_modules": "target_modules",
+    "lora_target_parameters": "target_parameters",
+    "lora_modules_to_save": "modules_to_save",
+    "use_rslora": "use_rslora",
+    "use_dora": "use_dora",
+}
+_PART_OF_ADAPTER = re.compile(r"\.(?:base_layer|lora_|original_module|modules_to_save)")
 TRAINERS = {
     t.method: t
     for t in (presets.ZVPTrainer, presets.MonitoredGRPOTrainer, presets.DynamicSamplingTrainer, presets.GRESOTrainer)
@@ -46,13 +69,24 @@ def _code(recipe: Recipe) -> Task:
     return task
 
 
+def _layout_options(task: TaskArguments) -> dict[str, Any]:
+    """How the recipe's sources are read, for training and for scoring alike."""
+    names = ("problem_column", "answer_column", "damaged_latex", "options_count_from")
+    options = {name: getattr(task, name) for name in names}
+    if task.recipe_version == 1:
+        options |= {"damaged_latex": "keep", "options_count_from": 0}
+    return options
+
+
 def held_out_options(recipe: Recipe) -> dict[str, Any]:
     """The recipe's held-out data, as arguments of `evaluate_model`. Its `benchmarks` may be `None`."""
-    task = recipe.task
-    source = task.eval_dataset_name or (task.dataset_name if task.dataset_test_split else None)
+    task, source = recipe.task, recipe.task.held_out_source
+    split = task.dataset_test_split
+    if task.held_out_problems:
+        split = held_out_split(task.dataset_train_split, task.held_out_problems)
     return {
         "benchmarks": os.path.abspath(source) if source and os.path.exists(source) else source,
-        "split": task.dataset_test_split,
+        "split": split,
         "config_name": task.dataset_config if source == task.dataset_name else None,
         "max_problems": task.max_eval_problems,
         "problem_column": task.problem_column,
@@ -60,50 +94,117 @@ def held_out_options(recipe: Recipe) -> dict[str, Any]:
     }
 
 
+def _require_same_adapter(settings: ModelArguments, adapter: PeftModel) -> None:
+    """An adapter that is trained further keeps its shape, so the recipe may ask for no other."""
+    clashes = ["use_peft is false"] if "use_peft" in settings.given and not settings.use_peft else []
+    for name in sorted(settings.given.intersection(_ADAPTER_SETTINGS)):
+        wanted, found = getattr(settings, name), getattr(adapter.active_peft_config, _ADAPTER_SETTINGS[name], None)
+        if wanted == "all-linear":  # PEFT stores the layers' names in its place
+            is_same = not _has_plain_linear_layers(adapter)
+        elif isinstance(wanted, list):
+            is_same = set(wanted) == set(found or ())
+        else:
+            is_same = wanted in (None, found)
+        if not is_same:
+            clashes.append(f"{name} is {wanted!r} where the adapter has {found!r}")
+    if clashes:
+        raise InputError(
+            f"{settings.model_name_or_path} is an adapter, which is trained further as it is, but "
+            f"{'; '.join(clashes)}. Remove that from the recipe, or merge the adapter with `trl-zvp export` and start "
+            "from the result."
+        )
+
+
+def _has_plain_linear_layers(adapter: PeftModel) -> bool:
+    """Whether a linear layer other than the head has no adapter."""
+    head = adapter.get_output_embeddings()
+    return any(
+        isinstance(module, torch.nn.Linear) and module is not head and not _PART_OF_ADAPTER.search(name)
+        for name, module in adapter.named_modules()
+    )
+
+
 class Assembly:
-    """A recipe's rewards, data and tokenizer, which are quick to load and to find fault with."""
+    """A recipe's rewards, data and tokenizer, which are quick to load and to find fault with.
 
-    def __init__(self, recipe: Recipe) -> None:
+    The recipe's held-out problems are left out of the training data, and so are those of the `benchmarks`.
+    """
+
+    def __init__(self, recipe: Recipe, benchmarks: Sequence[str] = ()) -> None:
         self.recipe = task, args, _ = recipe
+        task.recipe_version = task.recipe_version or RECIPE_VERSION
         self.task = _code(recipe)
-        self._reading: dict[str, Any] = {
-            "seed": args.data_seed or 0,
-            "math_answers": self.task.is_math,
-            "template": task.prompt_template,
-        }
-        names = ("problem_column", "answer_column", "max_problems", "deduplicate")
-        own: dict[str, Any] = {name: getattr(task, name) for name in names} | {"config_name": task.dataset_config}
-        train = read_problems(str(task.dataset_name), split=task.dataset_train_split, **own | self._reading)
-        source = held_out_options(recipe)["benchmarks"]
+        own = held_out_options(recipe)
+        source = own["benchmarks"]
         if source is None and args.eval_strategy != "no":
-            raise InputError("eval_strategy is set, but neither eval_dataset_name nor dataset_test_split.")
-        held_out = source and self._read(source)
+            raise InputError(
+                "eval_strategy is set, but none of eval_dataset_name, dataset_test_split and held_out_problems."
+            )
+        self._held_out = {name: self._read_held_out(name) for name in filter(None, [source, *benchmarks])}
+        train = self._read_training()
 
-        self.tokenizer = self.saved.tokenizer()
-        self.tokenizer.chat_template = task.chat_template or self.tokenizer.chat_template
+        has_images = any(problems.has_images for problems in (train, *self._held_out.values()))
+        self.processing_class = self.saved.processor() if has_images else self.saved.tokenizer()
+        self.tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)
+        self.processing_class.chat_template = task.chat_template or self.processing_class.chat_template
+        self.tokenizer.chat_template = self.processing_class.chat_template
         self._context = context_size(self.saved.config())
-        as_chat = task.keep_chat_template or self.task.is_agent
         self.template = settle_template(
-            task.prompt_template, self.tokenizer, self.task.is_math, task.system_prompt, as_chat
+            task.prompt_template,
+            self.tokenizer,
+            self.task.is_math,
+            task.system_prompt,
+            as_chat=task.keep_chat_template or self.task.is_agent or has_images,
+            chat_template=task.chat_template if task.recipe_version > 1 else None,
         )
         self.train_dataset = self._dataset(str(task.dataset_name), train)
-        self.eval_dataset = held_out and self._dataset(source, held_out)
-        own_data = {} if self.task.is_math else held_out_options(recipe)
-        self.task = replace(self.task, template=self.template, held_out=own_data, data=str(task.dataset_name))
+        self.eval_dataset = self.held_out(source) if source else None
+        if args.sft_column:
+            self._check_worked_responses(args.sft_column)
+        # `eval` scores a run on mathematics by the paper's benchmarks, unless it has held out its own problems.
+        own = own if task.held_out_problems or not self.task.is_math else {}
+        self.task = replace(self.task, template=self.template, held_out=own, data=str(task.dataset_name))
 
     @property
     def saved(self) -> SavedModel:
         _, args, model = self.recipe
         return SavedModel(model.model_name_or_path, model.model_revision, args.trust_remote_code)
 
-    def _read(self, source: str) -> Problems:
-        options = held_out_options(self.recipe)
+    def _reading(self) -> dict[str, Any]:
+        task, args, _ = self.recipe
+        return _layout_options(task) | {
+            "seed": args.data_seed or 0,
+            "math_answers": self.task.is_math,
+            "template": task.prompt_template,
+            "whole_rows": bool(task.environment_factory),
+            "keep_rendered": task.recipe_version != 1,
+        }
+
+    def _read_held_out(self, source: str) -> Problems:
+        task, options = self.recipe.task, held_out_options(self.recipe)
         if source != options.pop("benchmarks"):
             options |= {"split": None, "config_name": None}
-        deduplicate = None if self.recipe.task.eval_dataset_name else self.recipe.task.deduplicate
-        return read_held_out(source, deduplicate=deduplicate, **options | self._reading)
+        deduplicate = None if task.eval_dataset_name else task.deduplicate
+        return read_held_out(source, deduplicate=deduplicate, **options | self._reading())
 
-    def _dataset(self, source: str, problems: Problems) -> Any:
+    def _read_training(self) -> Problems:
+        task = self.recipe.task
+        held_out = {key for problems in self._held_out.values() for key in problems.keys}
+        problems = read_problems(
+            str(task.dataset_name),
+            split=task.dataset_train_split,
+            config_name=task.dataset_config,
+            max_problems=task.max_problems,
+            deduplicate=task.deduplicate,
+            without=() if task.train_on_held_out or task.recipe_version == 1 else held_out,
+            **self._reading(),
+        )
+        if problems.left_out:
+            message = "%s: training on %d rows, and leaving out %d whose problems are held out."
+            logger.info(message, task.dataset_name, len(problems.rows), problems.left_out)
+        return problems
+
+    def _dataset(self, source: str, problems: Problems) -> Dataset:
         data = problems.with_template(self.template)
         for code in self.task.of_role("reward_funcs"):
             require_columns(code.value, code.name, data.column_names)
@@ -111,13 +212,18 @@ class Assembly:
         require_fit(source, prompts, self.tokenizer, self.recipe.args.chat_template_kwargs, self._context)
         return data
 
-    def held_out(self, source: str) -> Any:
-        """More problems for this task, as a trainer takes them."""
-        return self._dataset(source, self._read(source))
+    def _check_worked_responses(self, column: str) -> None:
+        responses = worked_responses(self.train_dataset, column)
+        if self.recipe.task.damaged_latex != "keep":
+            refuse_damage("The training data", [Column(column, responses)])
+
+    def held_out(self, source: str) -> Dataset:
+        """Held-out problems for this task, as a trainer takes them."""
+        return self._dataset(source, self._held_out.get(source) or self._read_held_out(source))
 
     def arguments(self) -> dict[str, Any]:
         """The keyword arguments for any of the trainers."""
-        _, args, model = self.recipe
+        task, args, model = self.recipe
         name, revision = model.model_name_or_path, model.model_revision
         arguments = {
             "model": name,
@@ -125,7 +231,7 @@ class Assembly:
             "args": args,
             "train_dataset": self.train_dataset,
             "eval_dataset": self.eval_dataset,
-            "processing_class": self.tokenizer,
+            "processing_class": self.processing_class,
         }
         options = {"revision": revision, "dtype": model.dtype, "attn_implementation": model.attn_implementation}
         options = {key: value for key, value in options.items() if value is not None} | (args.model_init_kwargs or {})
@@ -133,7 +239,13 @@ class Assembly:
         if (saved := self.saved).base:  # go on training that adapter
             options |= {"device_map": None} if args.world_size > 1 else {}
             options |= {"quantization_config": quantization} if quantization else {}
-            return arguments | {"model": saved.load(trainable=True, **options)}
+            adapter = saved.load(trainable=True, **options)
+            if task.recipe_version != 1:
+                _require_same_adapter(model, adapter)
+            return arguments | {"model": adapter}
+        unused = sorted(model.given.intersection(_ADAPTER_SETTINGS))
+        if unused and "use_peft" not in model.given and task.recipe_version != 1:
+            raise InputError(f"{', '.join(unused)} can't apply without an adapter. Set use_peft to true or to false.")
         if quantization and not model.use_peft:
             raise InputError("Quantised weights can't be trained. Set use_peft: true for QLoRA.")
         args.model_init_kwargs = options

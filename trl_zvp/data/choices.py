@@ -2,14 +2,14 @@
 
 import ast
 import re
-import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from string import ascii_uppercase as LETTERS
 from typing import Any, NamedTuple
 
 from trl_zvp.data.columns import Column, is_blank
-from trl_zvp.errors import InputError, ZVPWarning
+from trl_zvp.errors import InputError
 from trl_zvp.grading.extract import gold_answer
 
 # Without it, a model that boxes the right option's text would be graded wrong.
@@ -20,6 +20,9 @@ _LABEL = r"\(?{}\s*[).:]\s*"
 class Options(NamedTuple):
     texts: list[str]
     labels: list[str]  # the data's own, which its answers use
+
+
+_Reading = Callable[[str, Options], list[int]]  # from an answer to the places of the options that it names
 
 
 def read_options(cell: Any) -> Options | None:
@@ -77,8 +80,8 @@ def _by_labels(answer: str, options: Options) -> list[int]:
     return [options.labels.index(label) for label in labels] if set(labels) <= set(options.labels) else []
 
 
-def _by_index(answer: str, options: Options) -> list[int]:
-    return [place for place in range(len(options.texts)) if answer.removesuffix(".0") == str(place)]
+def _by_index(answer: str, options: Options, first: int) -> list[int]:
+    return [place for place in range(len(options.texts)) if answer.removesuffix(".0") == str(first + place)]
 
 
 def _by_text(answer: str, options: Options) -> list[int]:
@@ -86,28 +89,35 @@ def _by_text(answer: str, options: Options) -> list[int]:
     return [texts.index(answer.removesuffix(".0"))] if answer.removesuffix(".0") in texts else []
 
 
-def _letters(cell: Any, options: Options, reading: Callable[[str, Options], list[int]]) -> str:
+def _letters(cell: Any, options: Options, reading: _Reading) -> str:
     places = [reading(gold_answer(part), options) for part in (cell if isinstance(cell, list) else [cell])]
     return ", ".join(LETTERS[place] for part in places for place in part) if all(places) else ""
 
 
 def answer_letters(
-    source: str, keys: Sequence[Column], options: dict[int, Options], counts_from_zero: bool, by_label_only: bool
+    source: str,
+    keys: Sequence[Column],
+    options: dict[int, Options],
+    count_from: int | None,
+    listed_in: str,
+    by_label_only: bool,
 ) -> tuple[Column, dict[int, str]] | None:
     """The first of `keys` that names an option in every row that has some, and each row's letter.
 
     A whole column is read in one way, since a lone `2` may be a label, a place or an option's text.
     """
+    by_index = partial(_by_index, first=count_from or 0)
+    readings: list[_Reading] = [_by_label] if by_label_only else [_by_label, by_index, _by_text, _by_labels]
     for key in keys:
         rows = [row for row in options if not is_blank(key.cells[row])]
-        readings = [_by_label] if by_label_only else [_by_label, _by_index, _by_text, _by_labels]
         fits = [r for r in readings if rows and all(_letters(key.cells[row], options[row], r) for row in rows)]
         if not fits:
             continue
         letters = {row: _letters(key.cells[row], options[row], fits[0]) for row in rows}
-        known = re.search("(?i)index|idx", key.name) or (counts_from_zero and type(key.cells[rows[0]]) is int)
-        if fits[0] is _by_index and not known:
-            _doubt_places(source, key, options, letters, could_be_text=_by_text in fits)
+        is_like_mmlu = listed_in == "choices" and type(key.cells[rows[0]]) is int
+        is_index = re.search("(?i)index|idx", key.name)
+        if fits[0] is by_index and count_from is None and not is_like_mmlu:
+            _refuse_doubtful_places(source, key, options, letters, could_be_text=_by_text in fits and not is_index)
         return key, letters
     if by_label_only:
         return None
@@ -117,25 +127,25 @@ def answer_letters(
             row = min(misses, key=len)[0]
             raise InputError(
                 f"{source}, row {row + 1}: the answer {str(key.cells[row])[:40]!r} in column {key.name!r} is none of "
-                f"the options {options[row].texts}. Give every answer as a letter, or as a place counted from 0, or as "
-                "the option's text. To leave the options out, name the question with problem_column."
+                f"the options {options[row].texts}. Give every answer as a letter, as the option's text, or as a place "
+                f"counted from {count_from or 0} (see options_count_from). To leave the options out, name the question "
+                "with problem_column."
             )
     return None
 
 
-def _doubt_places(
+def _refuse_doubtful_places(
     source: str, key: Column, options: dict[int, Options], letters: dict[int, str], could_be_text: bool
 ) -> None:
     for row, letter in letters.items():
         if could_be_text and letter != _letters(key.cells[row], options[row], _by_text):
             raise InputError(
                 f"{source}, row {row + 1}: the answer {key.cells[row]!r} in column {key.name!r} could be a place among "
-                f"the options {options[row].texts} or one of them. Give the answers as letters."
+                f"the options {options[row].texts} or one of them. Give the answers as letters. If they are places, "
+                "set options_count_from to 0 or 1."
             )
     if "A" not in letters.values():
-        warnings.warn(
-            f"{source}: column {key.name!r} is read as the option's place, counted from 0, but no row holds a 0. If "
-            "it counts from 1, give the answers as letters.",
-            ZVPWarning,
-            stacklevel=2,
+        raise InputError(
+            f"{source}: column {key.name!r} gives the right option's place, and no row shows whether that counts from "
+            "0 or from 1. Set options_count_from to 0 or 1, or give the answers as letters."
         )

@@ -1,12 +1,17 @@
 """Look columns up by name, whatever its case and spacing."""
 
+import json
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from datasets import Dataset, Value
 
+from trl_zvp.data.conversations import is_conversation, message_text
 from trl_zvp.errors import InputError
+
+# TRL passes or reads these itself, so a column of the same name would break the call of a reward function or be lost.
+RESERVED = ("prompt", "solution", "prompts", "completion", "completions", "completion_ids")
 
 
 class Column(NamedTuple):
@@ -46,8 +51,26 @@ def named_column(data: Dataset, source: str, role: str, name: str) -> Column:
     raise column_error(data, source, role, f"there is no column {name!r}")
 
 
+def worked_responses(data: Dataset, name: str) -> list[str | None]:
+    """The texts in the column `name` as the source wrote them, with `None` for the empty ones.
+
+    Where `load_problems` needed that name for something else, they are in `original_NAME`.
+    """
+    is_moved = name in RESERVED and f"original_{name}" in data.column_names
+    column = named_column(data, "The training data", "sft", f"original_{name}" if is_moved else name)
+    if all(map(is_blank, column.cells)):
+        raise column_error(data, "The training data", "sft", f"the column {name!r} is empty in every row")
+    return [None if is_blank(cell) else _response_text(cell) for cell in column.cells]
+
+
+def _response_text(cell: object) -> str:
+    if is_conversation(cell):
+        return message_text(cell[-1])
+    return cell if isinstance(cell, str) else json.dumps(cell, ensure_ascii=False, default=str)
+
+
 def column_error(data: Dataset, source: str, role: str, fault: str) -> InputError:
-    """An error that `problem_column` or `answer_column` cures."""
+    """An error that `problem_column`, `answer_column` or `sft_column` cures."""
     return InputError(f"{source}: {fault}. Columns found: {data.column_names}. Name the right one with {role}_column.")
 
 

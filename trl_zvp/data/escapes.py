@@ -1,13 +1,17 @@
 r"""Find LaTeX that was typed with one backslash where JSON, YAML or Python reads an escape: `\f` in `\frac`."""
 
+import logging
 import re
-import warnings
 from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import Any
+
+from datasets import Dataset
 
 from trl_zvp.data.columns import Column
-from trl_zvp.errors import InputError, ZVPWarning
+from trl_zvp.data.images import IMAGE_COLUMNS
+from trl_zvp.data.storage import side_by_side, to_dataset
+from trl_zvp.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 # For each character: its escape, and the ends of commands that no real text has after it.
 _ESCAPES = {
@@ -28,12 +32,12 @@ _SHORT = re.compile(r"\t(?:anh?|au|op?)(?![a-zA-Z])|\n(?:e|u|ot|eg|mid|eq)(?=[ \
 _CONTROL = re.compile(f"[{''.join(_ESCAPES)}][a-zA-Z]")
 
 
-def _damage(text: str) -> str | None:
+def _damage(text: str) -> re.Match[str] | None:
     """The first command that has become a control character and its end, as it stands in `text`."""
     if not _CONTROL.search(text):
         return None
     if found := _CERTAIN.search(text):
-        return found[0]
+        return found
     for found in _SHORT.finditer(text):
         before = text[text.rfind("\n", 0, found.start()) + 1 : found.start()]
         in_formula = before.count("$") % 2 and text[found.end() :].partition("\n")[0].count("$") % 2
@@ -41,7 +45,7 @@ def _damage(text: str) -> str | None:
         if (in_formula and (found[0][0] != "\n" or before[-1] in " $")) or (
             not found.start() and found[0][:2] == "\ta"
         ):
-            return found[0]
+            return found
     return None
 
 
@@ -58,42 +62,49 @@ def refuse_control_characters(text: str, where: str) -> None:
     """Raise `InputError` if `text` holds a LaTeX command that lost its backslash. Real tabs and newlines pass."""
     if damage := _damage(text):
         raise InputError(
-            f"{where}: {_fault(damage)}. Double the backslash (\\{_as_typed(damage)}), or use single quotes in YAML "
-            "and a raw string in Python."
+            f"{where}: {_fault(damage[0])}. Double the backslash (\\{_as_typed(damage[0])}), or use single quotes in "
+            "YAML and a raw string in Python."
         )
 
 
-def check_escapes(source: str, columns: Sequence[Column], answers: Column | None, json_file: Path | None) -> None:
-    """Raise where someone typed such a command into `json_file`. Warn where the data may have been published so."""
-    found = [
-        (row, column, text, damage)
-        for column in (*columns, *([answers] if answers else []))
-        for row, cell in enumerate(column.cells)
-        for text in texts_in(cell)
-        if (damage := _damage(text))
-    ]
-    if not found:
-        return
-    raw = json_file.read_text(encoding="utf-8-sig") if json_file else ""
-    # A program may write the character as \u000c, and someone who doubles a text's other backslashes knows the rule.
-    typed = {d for d in {damage for *_, damage in found} if re.search(r"(?<!\\)" + re.escape(_as_typed(d)), raw)}
-    for row, column, text, damage in found:
-        if damage in typed and (column is answers or "\\" not in text):
-            raise InputError(
-                f"{source}, row {row + 1}, column {column.name!r}: {_fault(damage)}. In JSON, double every "
-                f"backslash: \\{_as_typed(damage)}."
-            )
-    rows = sorted({row + 1 for row, *_ in found})
-    row, column, _, damage = found[0]
-    warnings.warn(
-        f"{source}: damaged LaTeX in {len(rows)} of its rows ({', '.join(map(str, rows[:10]))}). In row {row + 1}, "
-        f"column {column.name!r}, {_fault(damage)}. The rows are used as they are.",
-        ZVPWarning,
-        stacklevel=4,
-    )
+def refuse_damage(source: str, columns: Sequence[Column]) -> None:
+    """Raise for the first cell that holds such a command."""
+    for column in columns:
+        for row, cell in enumerate(column.cells):
+            if damage := next(filter(None, map(_damage, texts_in(cell))), None):
+                raise InputError(
+                    f"{source}, row {row + 1}, column {column.name!r}: {_fault(damage[0])}. In JSON, double every "
+                    f"backslash: \\{_as_typed(damage[0])}. Or set damaged_latex to 'mend', which puts such backslashes "
+                    "back, or to 'keep', which uses the rows as they are."
+                )
 
 
-def texts_in(cell: Any) -> Iterator[str]:
+def mend_damage(data: Dataset, source: str) -> Dataset:
+    """`data` with the backslash back in each such command."""
+    for name in [name for name in data.column_names if name not in IMAGE_COLUMNS]:
+        cells = data[name][:]
+        if rows := [row for row, cell in enumerate(cells) if any(map(_damage, texts_in(cell)))]:
+            logger.info("%s: mended the LaTeX of column %r in %d of its rows.", source, name, len(rows))
+            for row in rows:
+                cells[row] = _mended(cells[row])
+            data = side_by_side(data.remove_columns([name]), to_dataset({name: cells}))
+    return data
+
+
+def _mended(cell: object) -> object:
+    if isinstance(cell, list):
+        return [_mended(item) for item in cell]
+    if isinstance(cell, dict):
+        return {name: _mended(item) for name, item in cell.items()}
+    if not isinstance(cell, str):
+        return cell
+    text = _CERTAIN.sub(lambda damage: _as_typed(damage[0]), cell)
+    while damage := _damage(text):
+        text = text[: damage.start()] + _as_typed(damage[0]) + text[damage.end() :]
+    return text
+
+
+def texts_in(cell: object) -> Iterator[str]:
     if isinstance(cell, str):
         yield cell
     elif isinstance(cell, list | dict):

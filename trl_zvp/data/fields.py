@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 
 from trl_zvp.data.columns import is_blank, same_names
-from trl_zvp.data.conversations import is_conversation
+from trl_zvp.data.conversations import is_conversation, message_text
 from trl_zvp.data.layouts import ANSWER_COLUMNS, PROBLEM_COLUMNS
 from trl_zvp.errors import InputError, ZVPWarning
 
@@ -76,8 +76,8 @@ def as_text(cell: object) -> str:
     """A cell as it stands in a prompt."""
     if isinstance(cell, str):
         return cell
-    if isinstance(cell, list) and is_conversation(cell):
-        return "\n\n".join(str(turn.get("content") or turn.get("value") or "") for turn in cell)
+    if is_conversation(cell):
+        return "\n\n".join(map(message_text, cell))
     return "" if is_blank(cell) and cell != [] else str(cell)
 
 

@@ -23,7 +23,6 @@ class Source(NamedTuple):
     data: Dataset
     split: str | None = None
     separator: str | None = None  # of a table
-    json_file: Path | None = None
 
 
 def read_file(path: Path, is_header: Callable[[list[str]], bool]) -> Source:
@@ -36,7 +35,7 @@ def read_file(path: Path, is_header: Callable[[list[str]], bool]) -> Source:
     if not (text := path.read_text(encoding="utf-8-sig")).strip():
         raise InputError(f"{path} is empty.")
     if "json" in suffix:
-        return Source(to_dataset(_read_json(path, text)), json_file=path)
+        return Source(to_dataset(_read_json(path, text)))
     return _read_table(path, text, is_header)
 
 

@@ -89,7 +89,8 @@ def read_content(
     problem_column: str | None,
     answer_column: str | None,
     math_answers: bool,
-    placed: Sequence[Column] = (),
+    placed: Sequence[Column],
+    options_count_from: int | None,
 ) -> Content:
     """Read `data` by its layout. The template puts the columns `placed` into the prompt itself."""
     layout, main = _find_layout(data, source, problem_column, math_answers)
@@ -105,7 +106,7 @@ def read_content(
     free = data.remove_columns([column.name for column in placed if not same_names(kept, column.name)])
     if not problem_column:
         _add_parts(content, free, source, layout)
-        _add_options(content, free, source, () if answer_column else _KEYS)
+        _add_options(content, free, source, () if answer_column else _KEYS, options_count_from)
     _check_unused(content, free, source, is_chosen=bool(problem_column))
     content.parts += placed
     if math_answers and content.answers is None:
@@ -169,7 +170,9 @@ def _add_parts(content: Content, data: Dataset, source: str, layout: Layout) -> 
                     problems[row] = f"{text}\n\n{problem}"
 
 
-def _add_options(content: Content, data: Dataset, source: str, key_names: Sequence[str]) -> None:
+def _add_options(
+    content: Content, data: Dataset, source: str, key_names: Sequence[str], count_from: int | None
+) -> None:
     problems, listed = content.problems.cells, find_column(data, source, "problem", _OPTIONS)
     columns = [listed] if listed else _option_columns(data)
     if not columns:
@@ -183,7 +186,7 @@ def _add_options(content: Content, data: Dataset, source: str, key_names: Sequen
     keys = [key for key in (content.answers, *found_keys) if key]
     # Columns `a` to `d` may as well be coefficients, unless the answers are their names.
     by_label_only = not listed and len(columns[0].name) == 1
-    keyed = answer_letters(source, keys, options, columns[0].name == "choices", by_label_only)
+    keyed = answer_letters(source, keys, options, count_from, columns[0].name, by_label_only)
     if by_label_only and not keyed:
         return
     content.parts += columns

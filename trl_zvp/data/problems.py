@@ -2,26 +2,28 @@
 
 import os
 import random
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from datasets import Dataset
 
 from trl_zvp.data.answers import refuse_decimal_commas, report_objects, report_unreadable, solutions_of
-from trl_zvp.data.columns import Column, is_blank
-from trl_zvp.data.escapes import check_escapes
+from trl_zvp.data.columns import RESERVED, Column, is_blank
+from trl_zvp.data.conversations import Messages, rendered_text
+from trl_zvp.data.escapes import mend_damage, refuse_damage
 from trl_zvp.data.fields import as_text, check_fields, field_columns, nothing_to_fill, report_blanks
 from trl_zvp.data.files import Source
+from trl_zvp.data.images import has_images, with_images
 from trl_zvp.data.layouts import Content, is_header, read_content, read_placed_content
+from trl_zvp.data.overlap import held_out_rows, parse_split, problem_keys
 from trl_zvp.data.sources import ORIGINAL_DAPO, hub_source, open_source
 from trl_zvp.data.storage import side_by_side, to_dataset
-from trl_zvp.data.templates import WHOLE_PROBLEM, Messages, Template, make_prompt, resolve_template, template_fields
-from trl_zvp.errors import InputError, require_count
+from trl_zvp.data.templates import WHOLE_PROBLEM, Template, is_built_in, make_prompt, resolve_template, template_fields
+from trl_zvp.errors import InputError, require_choice, require_count
 from trl_zvp.grading.extract import gold_answer
 
-# TRL passes or reads these itself, so a column of the same name would break the call of a reward function or be lost.
-_RESERVED = ("prompt", "solution", "prompts", "completion", "completions", "completion_ids")
+_IMAGE_MARK = "<image>"  # verl's data says so where an image goes, and TRL puts in the model's own token
 
 
 @dataclass
@@ -35,10 +37,24 @@ class Problems:
     split: str | None = None  # the one that was read; `None` for a file
     answer_column: str | None = None  # the source's, which no template may put into a prompt
     has_problems: bool = True  # if not, `problems` holds the text of the columns that the template named
+    is_rendered: bool = False  # whether a chat template has already made `problems` into text
+    keys: set[str] = field(default_factory=set)  # from `problem_keys`, also of those that `max_problems` left out
+    left_out: int = 0  # how many rows were among `without`
+
+    @property
+    def has_images(self) -> bool:
+        return has_images(self.extras)
 
     def prompts(self, template: Template) -> list[str | Messages]:
         """One prompt for each problem."""
         template = resolve_template(template)
+        if self.is_rendered and is_built_in(template):
+            return list(self.problems)
+        if self.is_rendered and not isinstance(template, str):
+            raise InputError(
+                "The problems are chats that a chat template has already rendered, so they can't go into a message. "
+                "Remove the system prompt, and set the prompt template to 'raw'."
+            )
         fields = template_fields(template)
         # The template knows the columns by the source's names.
         names = {"prompt" if name == "original_prompt" else name: name for name in self.extras.column_names}
@@ -74,6 +90,8 @@ def load_problems(
     seed: int = 0,
     deduplicate: bool | None = None,
     math_answers: bool = True,
+    damaged_latex: str | None = None,
+    options_count_from: int | None = None,
 ) -> Dataset:
     """Read problems, and return them with the columns `prompt` and `solution` (the final answer, as text).
 
@@ -83,7 +101,8 @@ def load_problems(
         source: A JSONL, JSON, CSV, TSV or Parquet file, a saved data set, a Hub id, a short name, or a `Dataset`.
         template: `"chat"`, `"base"`, `"raw"`, `"user"`, or your own text or list of messages, with `{problem}` or
             the names of columns in braces.
-        split: Of a saved or Hub data set. Unset: `"train"`, or its only one.
+        split: Of a saved or Hub data set. Unset: `"train"`, or its only one. `"held_out:100"` gives the problems
+            that a recipe with `held_out_problems: 100` holds out.
         config_name: Of a Hub data set.
         problem_column: Use this column alone. Unset: the whole problem, from the columns of a known layout.
         answer_column: Unset: a final answer if there is one, else a worked solution. `a.b` names a nested field.
@@ -92,6 +111,8 @@ def load_problems(
         deduplicate: Keep the first of rows with the same problem and answer. Unset: only for the original DAPO set.
         math_answers: `False` for other tasks: answers are then optional, and text, lists and objects stay as
             written.
+        damaged_latex: `"mend"` or `"keep"` LaTeX whose backslash was read as an escape. Unset: that is an error.
+        options_count_from: 0 or 1, where an answer is the place of the right option. Unset: the data must show it.
     """
     return read_problems(
         source,
@@ -104,6 +125,8 @@ def load_problems(
         seed=seed,
         deduplicate=deduplicate,
         math_answers=math_answers,
+        damaged_latex=damaged_latex,
+        options_count_from=options_count_from,
     ).with_template(template)
 
 
@@ -118,47 +141,62 @@ def read_problems(
     seed: int = 0,
     deduplicate: bool | None = None,
     math_answers: bool = True,
+    damaged_latex: str | None = None,
+    options_count_from: int | None = None,
     default_splits: Sequence[str] = ("train",),
     template: Template | None = None,
+    without: Collection[str] = (),
+    whole_rows: bool = False,
+    keep_rendered: bool = True,
 ) -> Problems:
     """`load_problems` up to the template, which may depend on a model that isn't loaded yet.
 
     Without a `split`, the first of `default_splits` that the source has is read, or its only one. Give the `template`
     where it is known, since the columns that it names count as used, and without `{problem}` none is looked for.
+    Rows with a key in `without` are left out; `whole_rows` is as for `problem_keys`. Without `keep_rendered`, a chat
+    that is already rendered counts as any other problem.
     """
-    fields = ["problem"] if template is None or template == "auto" else template_fields(resolve_template(template))
+    require_choice("damaged_latex", damaged_latex, (None, "mend", "keep"))
+    require_choice("options_count_from", options_count_from, (None, 0, 1))
     if max_problems is not None:
         require_count("max_problems", max_problems)
-    if isinstance(source, Dataset):
-        opened, name = Source(source.with_format(None)), "The data set"
-    elif not isinstance(source, str | os.PathLike):
-        raise InputError(f"Give a file, a name or a datasets.Dataset, not a {type(source).__name__}.")
-    else:
-        name, wanted = os.fspath(source), [problem_column] if problem_column else [] if "problem" in fields else fields
-        opened = open_source(name, split, default_splits, config_name, lambda row: is_header(row, wanted))
-    data = opened.data
-    if not len(data):
-        raise InputError(f"{name} has no rows. Columns found: {data.column_names}.")
+    fields = ["problem"] if template is None or template == "auto" else template_fields(resolve_template(template))
+    own_split, held_out = parse_split(split)
+    name, opened = _open(
+        source, own_split, ["train"] if held_out else default_splits, config_name, problem_column, fields
+    )
+    data = with_images(opened.data, name)
+    if damaged_latex == "mend" or (damaged_latex is None and hub_source(name)):  # we know that those sets are LaTeX
+        data = mend_damage(data, name)
     if deduplicate is None:
         deduplicate = (hub_source(name) or [name])[0] == ORIGINAL_DAPO
 
     columns = field_columns(fields, data.column_names, answer_column)
     placed = [Column(column, data[column][:]) for column in dict.fromkeys(columns.values())]
     if has_problems := "problem" in fields or bool(problem_column):
-        content = read_content(data, name, problem_column, answer_column, math_answers, placed)
+        content = read_content(data, name, problem_column, answer_column, math_answers, placed, options_count_from)
     elif placed:
         texts = ["\n\n".join(map(as_text, cells)) for cells in zip(*(c.cells for c in placed), strict=True)]
         content = read_placed_content(data, name, answer_column, math_answers, placed, texts)
     else:
         raise nothing_to_fill(fields, data.column_names)
-    check_escapes(name, content.parts, content.answers, opened.json_file)
+    if damaged_latex != "keep":
+        refuse_damage(name, [*content.parts, *filter(None, [content.answers])])
     problems, solutions = content.problems.cells, solutions_of(content, math_answers)
 
     rows = _filled_rows(data, name, *content.problems)
+    asked = [problems, *(column.cells for column in sorted(placed, key=lambda column: column.name))]
+    keys = problem_keys(data, asked=asked)
+    if held_out:
+        rows = held_out_rows(name, {row: keys[row] for row in rows}, held_out)
     if deduplicate:
-        compared = [problems, *(column.cells for column in placed), *([solutions] if solutions else [])]
+        compared = [keys, *asked, *([solutions] if solutions else [])]
         firsts = {tuple(str(cells[row]) for cells in compared): row for row in reversed(rows)}
         rows = sorted(firsts.values())
+    if whole_rows:
+        keys = problem_keys(data, whole_rows=True)
+    rows, left_out = _without(name, rows, keys, without)
+    all_keys = {keys[row] for row in rows}
     if max_problems is not None and max_problems < len(rows):
         rows = sorted(random.Random(seed).sample(rows, max_problems))
     if math_answers and content.answers and solutions:
@@ -169,12 +207,76 @@ def read_problems(
         report_unreadable(where, {row: solutions[row] for row in rows}, data.column_names)
 
     extras = _keep(data.remove_columns(["solution"] if _is_copied(content, solutions) else []), rows)
-    kept = [problems[row].strip() if isinstance(problems[row], str) else problems[row] for row in rows]
-    if has_problems and (content.problems.name not in data.column_names or problems != content.parts[0].cells):
+    rendered = _rendered(name, problems, rows) if keep_rendered and has_problems else None
+    kept = rendered or [_tidy(problems[row], has_images(data)) for row in rows]
+    is_joined = content.problems.name not in data.column_names or problems != content.parts[0].cells
+    if has_problems and (is_joined or has_images(data)):
         extras = side_by_side(_make_room(extras, WHOLE_PROBLEM), to_dataset({WHOLE_PROBLEM: kept}))
-    solutions = solutions and [solutions[row] for row in rows]
-    gold = content.answers.name if content.answers else None
-    return Problems(rows, kept, solutions, extras, opened.split, gold, has_problems)
+    return Problems(
+        rows,
+        kept,
+        solutions and [solutions[row] for row in rows],
+        extras,
+        split=split if held_out else opened.split,
+        answer_column=content.answers.name if content.answers else None,
+        has_problems=has_problems,
+        is_rendered=bool(rendered),
+        keys=all_keys,
+        left_out=left_out,
+    )
+
+
+def _open(
+    source: str | os.PathLike[str] | Dataset,
+    split: str | None,
+    default_splits: Sequence[str],
+    config_name: str | None,
+    problem_column: str | None,
+    fields: list[str],
+) -> tuple[str, Source]:
+    """What messages call the source, and its rows."""
+    if isinstance(source, Dataset):
+        name, opened = "The data set", Source(source.with_format(None))
+    elif isinstance(source, str | os.PathLike):
+        name, wanted = os.fspath(source), [] if "problem" in fields else fields
+        wanted = [problem_column] if problem_column else wanted
+        opened = open_source(name, split, default_splits, config_name, lambda row: is_header(row, wanted))
+    else:
+        raise InputError(f"Give a file, a name or a datasets.Dataset, not a {type(source).__name__}.")
+    if not len(opened.data):
+        raise InputError(f"{name} has no rows. Columns found: {opened.data.column_names}.")
+    return name, opened
+
+
+def _without(source: str, rows: list[int], keys: list[str], unwanted: Collection[str]) -> tuple[list[int], int]:
+    """The rows whose keys are wanted, and the number of the others."""
+    kept = [row for row in rows if keys[row] not in unwanted]
+    if not kept:
+        raise InputError(
+            f"Every problem in {source} is also held out, so none is left to train on. To split one file, set "
+            "held_out_problems in place of the held-out data. To score on what is trained, set train_on_held_out."
+        )
+    return kept, len(rows) - len(kept)
+
+
+def _rendered(source: str, problems: list[str | Messages], rows: list[int]) -> list[str] | None:
+    """The problems' texts, if they are chats that are already rendered."""
+    texts = {row: text for row in rows if (text := rendered_text(problems[row]))}
+    if texts and len(texts) < len(rows):
+        plain = next(row for row in rows if row not in texts)
+        raise InputError(
+            f"{source}: row {min(texts) + 1} is a chat that a chat template has already rendered, and row {plain + 1} "
+            "is not. Write all problems in one of the two ways."
+        )
+    return list(texts.values()) or None
+
+
+def _tidy(problem: str | Messages, has_images: bool) -> str | Messages:
+    if isinstance(problem, str):
+        return (problem.replace(_IMAGE_MARK, "") if has_images else problem).strip()
+    if not has_images:
+        return problem
+    return [m | {"content": _tidy(m["content"], True)} if isinstance(m["content"], str) else m for m in problem]
 
 
 def _is_copied(content: Content, solutions: list[Any] | None) -> bool:
@@ -184,7 +286,7 @@ def _is_copied(content: Content, solutions: list[Any] | None) -> bool:
 
 
 def _keep(data: Dataset, rows: list[int]) -> Dataset:
-    for name in _RESERVED:
+    for name in RESERVED:
         data = _make_room(data, name)
     if len(rows) == len(data):
         return data

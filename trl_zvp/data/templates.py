@@ -11,7 +11,7 @@ from datasets import Dataset
 
 from trl_zvp.data.base_models import base_model_sign
 from trl_zvp.data.columns import same_names
-from trl_zvp.data.conversations import is_conversation
+from trl_zvp.data.conversations import Messages, is_conversation, message_text
 from trl_zvp.data.escapes import refuse_control_characters
 from trl_zvp.data.fields import as_text, field_names, fill, is_gold
 from trl_zvp.data.layouts import PROBLEM_COLUMNS
@@ -19,7 +19,6 @@ from trl_zvp.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-Messages = list[dict[str, Any]]
 Template = str | Messages
 _Guess = tuple[Template, dict[str, str]]  # with the column of each field
 
@@ -60,13 +59,13 @@ def template_fields(template: Template) -> list[str]:
     return field_names(_texts(template))
 
 
-def choose_template(template: Template, tokenizer: Any, is_math: bool = True) -> Template:
+def choose_template(template: Template, tokenizer: Any, is_math: bool = True, as_chat_model: bool = False) -> Template:
     """Settle `"auto"` on a named template. Only mathematics is asked to put its answer in a box."""
     if not tokenizer.chat_template and (template in ("chat", "user") or isinstance(template, list)):
         raise InputError(f"{tokenizer.name_or_path} has no chat template. Set the prompt template to 'base' or a text.")
     if template != "auto":
         return template
-    sign = base_model_sign(tokenizer)
+    sign = None if as_chat_model else base_model_sign(tokenizer)
     name = ("base" if is_math else "raw") if sign else ("chat" if is_math else "user")
     reason = sign or "has a chat template"
     logger.info("Using the prompt template %r, as %s %s.", name, tokenizer.name_or_path or "the model", reason)
@@ -88,17 +87,35 @@ def compose_template(template: Template, *, system_prompt: str | None = None, as
 
 
 def settle_template(
-    template: Template, tokenizer: Any, is_math: bool, system_prompt: str | None, as_chat: bool
+    template: Template,
+    tokenizer: Any,
+    is_math: bool,
+    system_prompt: str | None,
+    as_chat: bool,
+    chat_template: str | None = None,
 ) -> Template:
-    """The resolved template for this model, as training, the probe and evaluation all make it."""
-    chosen = choose_template(template, tokenizer, is_math)
+    """The resolved template for this model, as training, the probe and evaluation all make it.
+
+    `chat_template` is the one that the user gave, if any, which the tokenizer must already hold.
+    """
+    chosen = choose_template(template, tokenizer, is_math, as_chat_model=bool(chat_template))
     settled = choose_template(compose_template(chosen, system_prompt=system_prompt, as_chat=as_chat), tokenizer)
+    if isinstance(settled, str) and chat_template:
+        raise InputError(
+            "chat_template can't apply, since the prompt template is plain text. Set prompt_template to 'auto', or set "
+            "keep_chat_template to send the text as a user's message."
+        )
     if isinstance(settled, str) and not base_model_sign(tokenizer):
         logger.warning(
             "The prompt template is plain text, so this chat model's chat template is NOT applied. Set "
             "keep_chat_template to send the text as a user's message."
         )
     return settled
+
+
+def is_built_in(template: Template) -> bool:
+    """Whether it is one of ours, which give way to a problem that is a finished prompt."""
+    return template in (*TEMPLATES.values(), *_BUILT_IN_TURNS)
 
 
 def make_prompt(problem: str | Messages, template: Template, values: Mapping[str, str] | None = None) -> str | Messages:
@@ -115,7 +132,7 @@ def make_prompt(problem: str | Messages, template: Template, values: Mapping[str
     if problem[0]["role"] != "system":
         return [prompt[0], *problem]
     # Many chat templates refuse a second system message.
-    return [{**problem[0], "content": f"{prompt[0]['content']}\n\n{problem[0]['content']}"}, *problem[1:]]
+    return [{**problem[0], "content": f"{prompt[0]['content']}\n\n{message_text(problem[0])}"}, *problem[1:]]
 
 
 def text_of(prompt: Template) -> str:
@@ -124,7 +141,7 @@ def text_of(prompt: Template) -> str:
 
 
 def _texts(template: Template) -> list[str]:
-    return [template] if isinstance(template, str) else [message["content"] for message in template]
+    return [template] if isinstance(template, str) else [message_text(message) for message in template]
 
 
 def _rewrite(template: Template, change: Callable[[str], str]) -> Template:
