@@ -12,6 +12,7 @@ from typing import Any
 import trl_zvp
 from trl_zvp.errors import CheckError, InputError, NoVerdictError, SamplingLimitError, ZVPWarning
 from trl_zvp.grading.calls import arose_in_reward
+from trl_zvp.redaction import without_secrets
 
 _RECIPE_COMMANDS = ("probe", "check", "train")
 _ON_TOP_OF_RECIPES = ("check", "compare", "tune")
@@ -178,7 +179,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (InputError, CheckError, NoVerdictError, SamplingLimitError, OSError) as error:
         if arose_in_reward(error):
             raise
-        print(f"trl-zvp: error: {error}", file=sys.stderr)
+        print(f"trl-zvp: error: {without_secrets(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
         print(

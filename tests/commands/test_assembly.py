@@ -12,7 +12,7 @@ from PIL import Image
 from tests.support import TOKENIZER, flags, tiny_model
 from trl_zvp import InputError, load_problems
 from trl_zvp.commands.assembly import Assembly, held_out_options
-from trl_zvp.data.columns import worked_responses
+from trl_zvp.data.columns import likely_worked_column, worked_responses
 from trl_zvp.data.overlap import problem_keys
 from trl_zvp.recipe import parse_recipe
 
@@ -133,6 +133,21 @@ def test_worked_responses_stay_as_written(tmp_path, model_dir, name):
     assert data["solution"][:] == ["1"] * 4
     with pytest.raises(InputError, match=r"there is no column 'other'.* sft_column"):
         worked_responses(data, "other")
+
+
+@pytest.mark.parametrize(
+    ("cells", "is_math", "expected"),
+    [
+        ({"solution": "So \\boxed{2}."}, True, "solution"),
+        ({"answer": "1+1=2\n#### 2"}, True, None),  # math_reward finds no answer in such a response
+        ({"answer": "2", "completion": ""}, True, None),
+        ({"ground_truth": {"kind": "bug"}}, False, "ground_truth"),
+        ({"answer": "bug", "Response": "It is a bug."}, False, "Response"),
+    ],
+)
+def test_the_column_that_is_suggested_for_the_supervised_stage(cells, is_math, expected):
+    data = load_problems(Dataset.from_list([{"problem": "?"} | cells]), math_answers=is_math)
+    assert likely_worked_column(data, is_math) == expected
 
 
 def test_a_setting_that_cannot_apply_is_refused(tmp_path, model_dir, problem_file):

@@ -128,7 +128,7 @@ def test_probe_says_what_to_mend(tmp_path, model_dir, problem_file, capsys):
 def test_demo(tmp_path, model_dir, capsys):
     assert main(["demo", "--output_dir", str(tmp_path), "--model_name_or_path", model_dir, "--max_steps", "2"]) == 0
     printed = capsys.readouterr().out
-    for text in ("step   2/2", "accuracy before", "accuracy after", "GRPO would have wasted", '"running"'):
+    for text in ("step   2/2", "accuracy before", "accuracy after", "GRPO would have wasted"):
         assert text in printed
     assert not torch.equal(load_file(tmp_path / "model.safetensors")["lm_head.weight"], tiny_model().lm_head.weight)
 

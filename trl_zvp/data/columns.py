@@ -9,9 +9,14 @@ from datasets import Dataset, Value
 
 from trl_zvp.data.conversations import is_conversation, message_text
 from trl_zvp.errors import InputError
+from trl_zvp.grading.extract import extract_answer
 
 # TRL passes or reads these itself, so a column of the same name would break the call of a reward function or be lost.
 RESERVED = ("prompt", "solution", "prompts", "completion", "completions", "completion_ids")
+_WORKED = (
+    *("worked", "worked_response", "worked_solution", "demonstration"),
+    *("response", "completion", "output", "solution", "answer"),
+)
 
 
 class Column(NamedTuple):
@@ -61,6 +66,21 @@ def worked_responses(data: Dataset, name: str) -> list[str | None]:
     if all(map(is_blank, column.cells)):
         raise column_error(data, "The training data", "sft", f"the column {name!r} is empty in every row")
     return [None if is_blank(cell) else _response_text(cell) for cell in column.cells]
+
+
+def likely_worked_column(data: Dataset, is_math: bool) -> str | None:
+    """The name to suggest as `sft_column` for data from `load_problems`, if a column seems to hold right responses."""
+    names = {name.removeprefix("original_"): name for name in data.column_names if name != "solution"}
+    found = [name for wanted in _WORKED for name in same_names(names, wanted)]
+    if not is_math and "solution" in data.column_names:  # there a gold answer is mostly a whole response
+        gold = data["solution"][:100]
+        found += [name for name, own in names.items() if data[own][:100] == gold] or ["solution"]
+    for name in found:
+        texts = [_response_text(cell) for cell in data[names.get(name, name)][:] if not is_blank(cell)][:100]
+        gradable = [text for text in texts if not is_math or extract_answer(text)]
+        if len(gradable) > len(texts) / 2:
+            return name
+    return None
 
 
 def _response_text(cell: object) -> str:
