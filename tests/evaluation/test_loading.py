@@ -120,6 +120,16 @@ def test_an_adapter_with_added_tokens_is_evaluated_trained_and_exported(tmp_path
     )
 
 
+@pytest.mark.parametrize("kind", ["quantised", "an adapter on the head"])
+def test_a_model_that_trl_would_not_train(tmp_path, model_dir, problem_file, kind):
+    model, options = tiny_model(name_or_path=model_dir), {"load_in_4bit": kind == "quantised"}
+    if kind != "quantised":
+        model = get_peft_model(model, LoraConfig(target_modules=["lm_head"], init_lora_weights=False))
+    evaluate_model(save(model, tmp_path), problem_file, prompt_template="raw", temperature=0, **SMALL, **options)
+    assert len(samples(tmp_path / "eval")) == 16
+    assert kind == "quantised" or first_sample(tmp_path) == greedy(model, TOKENIZER, "What is 0+1?")
+
+
 def test_a_model_with_code_of_its_own(tmp_path, problem_file):
     base = save(tiny_model(), tmp_path / "base")
     (base / "modeling_own.py").write_text(
@@ -147,6 +157,7 @@ def test_vllm_against_a_stand_in(tmp_path, model_dir, problem_file, monkeypatch)
     class LLM:
         def __init__(self, model, **options):
             started.update(options, model=model, forks=os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"])
+            self.llm_engine = SimpleNamespace(engine_core=SimpleNamespace(shutdown=lambda: started.update(ended=True)))
 
         def generate(self, prompts, parameters, lora_request, use_tqdm):
             asked.extend(
@@ -165,7 +176,12 @@ def test_vllm_against_a_stand_in(tmp_path, model_dir, problem_file, monkeypatch)
     for owner in (torch.accelerator, torch.cuda):
         monkeypatch.setattr(owner, "is_available", lambda: not started and pytest.fail("CUDA was asked for first"))
     results = evaluate_model(tmp_path, problem_file, use_vllm=True, **SMALL)
-    assert (started["model"], started["max_lora_rank"], started["forks"]) == (model_dir, 32, "0")
+    assert (started["model"], started["max_lora_rank"], started["forks"], started["ended"]) == (
+        model_dir,
+        32,
+        "0",
+        True,
+    )
     assert asked == [(str(tmp_path), 6, 0.7, [EOS])] * 16
     assert (results["mean"]["acc@2"], results["details"]["sums"]["cut_off"]) == (1 / 8, 1)
 

@@ -91,8 +91,6 @@ def test_the_same_arguments_and_scores_everywhere(tmp_path, monkeypatch, started
     Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     if "tools" in given:
         act_as_an_agent(monkeypatch)
-    for module in ("commands.compare.scoring", "evaluation.evaluate"):  # they would grade some responses twice
-        monkeypatch.setattr(f"trl_zvp.{module}.keep_graded", lambda *_: None)
     given = given | {"reward_funcs": [*given.get("reward_funcs", ()), watch], "processing_class": agent_tokenizer()}
     if name == "end token":
         given["processing_class"].eos_token = "e"

@@ -7,25 +7,27 @@ import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
+
+from transformers import PreTrainedTokenizerBase
 
 from trl_zvp.data.problems import Problems, read_problems
 from trl_zvp.data.sources import hub_source
 from trl_zvp.data.templates import TEMPLATES, Template, settle_template, template_fields, text_of
 from trl_zvp.errors import InputError
+from trl_zvp.evaluation.config import EvalConfig, PathOrName
 from trl_zvp.store.files import Record
 from trl_zvp.task import Task
 
 logger = logging.getLogger(__name__)
 
-Source = str | os.PathLike[str]
 HELD_OUT_SPLITS = ("test", "validation", "train")
 _LAYOUT_OPTIONS = ("problem_column", "answer_column", "config_name")
 
 
-def read_held_out(source: Source, **options: Any) -> Problems:
+def read_held_out(source: PathOrName, **options: Any) -> Problems:
     """A benchmark with a short name has its own layout."""
     if hub_source(os.fspath(source)):
         options = {name: value for name, value in options.items() if name not in _LAYOUT_OPTIONS}
@@ -40,12 +42,19 @@ class Benchmark:
     """`record` tells whether samples in a folder came from these very problems."""
 
     source: str
-    problems: Problems
+    rows: list[int]  # the problems' places in the source
     examples: list[dict[str, Any]]  # as a trainer's data set holds them
     record: dict[str, Any]
 
     @classmethod
-    def of(cls, source: Source, problems: Problems, template: Template, task: Task, examples: Any = None) -> Self:
+    def of(
+        cls,
+        source: PathOrName,
+        problems: Problems,
+        template: Template,
+        task: Task,
+        examples: list[Record] | None = None,
+    ) -> Self:
         examples = examples or list(problems.with_template(template))
         with_columns = task.reward_names != ["math_reward"] or task.settings.get("zvp_reward_threshold") is not None
         content: list[Any] = [problems.rows, problems.problems, problems.solutions]
@@ -65,7 +74,7 @@ class Benchmark:
         place = str(Path(source).resolve()) if Path(source).exists() else os.fspath(source)
         return cls(
             os.fspath(source),
-            problems,
+            problems.rows,
             examples,
             record | {"source": place, "split": problems.split, "repeats": repeats},
         )
@@ -80,11 +89,14 @@ class Benchmark:
 
 
 def read_benchmarks(
-    sources: list[Source], reading: Record, task: Task, tokenizer: Any, given: Template | None, *wrapping: Any
-) -> tuple[Template, list[Benchmark]]:
-    """The template in use, and the problems. `wrapping` is the system prompt, and whether to keep the chat template."""
-    if not (given or any(wrapping)) and all(ready := [_as_written(source, task, reading) for source in sources]):
-        return task.template or TEMPLATES["raw"], list(filter(None, ready))
+    config: EvalConfig, sources: list[PathOrName], reading: Record, task: Task, tokenizer: PreTrainedTokenizerBase
+) -> tuple[Task, list[Benchmark]]:
+    """The task with the template in use, and the problems."""
+    given = config.prompt_template
+    if not (given or config.system_prompt or config.keep_chat_template):
+        ready = [benchmark for source in sources if (benchmark := _as_written(source, task, reading))]
+        if len(ready) == len(sources):
+            return replace(task, template=task.template or TEMPLATES["raw"]), ready
     template = given or task.template
     if template and not (given or task.from_recipe) and "problem" not in template_fields(template):
         try:  # one that was worked out from a script's data may name columns that only that data has
@@ -95,11 +107,13 @@ def read_benchmarks(
         logger.warning("The run has no prompt template for this data, so the default is used. See --prompt_template.")
     template = template or "auto"
     read = [read_held_out(source, math_answers=task.is_math, template=template, **reading) for source in sources]
-    template = settle_template(template, tokenizer, task.is_math, wrapping[0], wrapping[1] or task.is_agent)
-    return template, [Benchmark.of(*pair, template, task) for pair in zip(sources, read, strict=True)]
+    as_chat = config.keep_chat_template or task.is_agent
+    template = settle_template(template, tokenizer, task.is_math, config.system_prompt, as_chat)
+    benchmarks = [Benchmark.of(*pair, template, task) for pair in zip(sources, read, strict=True)]
+    return replace(task, template=template), benchmarks
 
 
-def _as_written(source: Source, task: Task, reading: Record) -> Benchmark | None:
+def _as_written(source: PathOrName, task: Task, reading: Record) -> Benchmark | None:
     """A source with the columns of a script's training data, and prompts in the same form, needs no template."""
     with suppress(InputError, KeyError):
         if task.columns:

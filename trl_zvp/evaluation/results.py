@@ -84,14 +84,14 @@ def print_results(results: dict[str, Any]) -> None:
     metrics = ["reward"] if "reward" in results["mean"] else [f"acc@{k}", f"pass@{k}"]
     titles = [f"{'mean reward' if metric == 'reward' else metric.capitalize()} (95%)" for metric in metrics]
     settings = results["settings"]
-    table = Table("benchmark", "problems", *titles, "cut off", *["tool calls"] * bool(settings["tools"]), box=None)
+    table = Table("benchmark", "problems", *titles, "cut off", box=None)
+    if settings["tools"]:
+        table.add_column("tool calls")
 
     def cell(metric: str, value: float, low: float, high: float) -> str:
-        return (
-            f"{value:.3f} ({low:.3f} to {high:.3f})"
-            if metric == "reward"
-            else f"{value:.1%} ({100 * low:.1f} to {100 * high:.1f})"
-        )
+        if metric == "reward":
+            return f"{value:.3f} ({low:.3f} to {high:.3f})"
+        return f"{value:.1%} ({100 * low:.1f} to {100 * high:.1f})"
 
     for name, values in results["benchmarks"].items():
         details = results["details"][name]

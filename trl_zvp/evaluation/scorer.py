@@ -3,50 +3,70 @@
 import math
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from datasets import Dataset
-from transformers import GenerationConfig, LlamaConfig, LlamaForCausalLM, TrainerState
+from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedTokenizerBase,
+    ProcessorMixin,
+    TrainerState,
+)
 
 from trl_zvp.config import MonitoredGRPOConfig
-from trl_zvp.generation.limits import Limits
+from trl_zvp.data.context import context_size
+from trl_zvp.generation.local import without_adapter
+from trl_zvp.grading.reward import math_reward
 from trl_zvp.method.rollouts import Rollouts
 from trl_zvp.store.files import Record
+from trl_zvp.store.loading import SavedModel
 from trl_zvp.store.sampling import Sampling
 from trl_zvp.task import Task
 from trl_zvp.trainers.hooks.sampling import SamplingHooks
 
 
+class _ScoringConfig(MonitoredGRPOConfig):
+    place_model_on_device = False
+
+
 def build_scorer(
-    task: Task, sampling: Sampling, limits: Limits, model: Any, engine: Any, tokenizer: Any, folder: Path
+    saved: SavedModel,
+    model: torch.nn.Module | None,
+    processor: PreTrainedTokenizerBase | ProcessorMixin,
+    task: Task,
+    sampling: Sampling,
+    end_tokens: list[int],
+    folder: Path,
 ) -> SamplingHooks:
-    """`model` is `None` where the engine needs none."""
+    """Where vLLM samples, or nothing is left to sample, the `model` isn't loaded, and TRL gets it without weights."""
+    config = saved.config()
+    if model is None:
+        has_eyes = type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        with torch.device("meta"):
+            kind = AutoModelForImageTextToText if has_eyes else AutoModelForCausalLM
+            model = kind.from_config(config, trust_remote_code=saved.trust_remote_code)
+    without_adapter(model).generation_config.eos_token_id = end_tokens
     greedy = {"do_sample": False, "temperature": 1.0, "top_p": 1.0} if sampling.temperature == 0 else {}
     settings: Record = task.settings | asdict(sampling)
     settings |= {"reward_weights": None, "temperature": sampling.temperature or 1.0}
     settings["generation_kwargs"] = (sampling.generation_kwargs or {}) | greedy
     settings |= {"num_generations_eval": settings.pop("num_samples"), "output_dir": str(folder), "report_to": []}
-    args = MonitoredGRPOConfig(**settings, bf16=False)
-    shape = dict.fromkeys(["hidden_size", "intermediate_size", "num_attention_heads", "vocab_size"], 2)
-    stand_in = LlamaForCausalLM(LlamaConfig(**shape, num_hidden_layers=0, head_dim=2, bos_token_id=0, eos_token_id=0))
-    stand_in.config.max_position_embeddings = limits.context or 2**30
-    stand_in.generation_config = GenerationConfig(eos_token_id=limits.end_tokens)
-    data = Dataset.from_dict({"prompt": [""]})
-    arguments = task.arguments() | {"args": args, "train_dataset": data, "processing_class": tokenizer}
-    scorer = SamplingHooks.for_scoring(stand_in, model, **arguments)
+    args, data = _ScoringConfig(**settings, bf16=False), Dataset.from_dict({"prompt": [""]})
+    scorer = SamplingHooks.for_scoring(model, args, train_dataset=data, processing_class=processor, **task.arguments())
     weights = task.settings.get("reward_weights") or []
     scorer.reward_weights[: len(weights)] = torch.tensor(weights)
     scorer.classifier.weigh_by(scorer.reward_weights)
     scorer.classifier.restart(task.rewards_seen)
-    scorer.task, scorer.context, scorer.engine = task, limits.context, engine
+    scorer.task, scorer.context, scorer.state = task, context_size(config), _state_of(saved)
     return scorer
 
 
-def state_of(model: str, setup: Record) -> TrainerState:
+def _state_of(saved: SavedModel) -> TrainerState:
     """The `trainer_state` that rewards are given: the run's own, or that of a model before its first update."""
-    path = Path(model, "trainer_state.json")
+    path, setup = Path(saved.name, "trainer_state.json"), saved.setup
     state = TrainerState.load_from_json(path) if path.is_file() else None
     if state is None or state.global_step != setup.get("update", state.global_step):
         state = TrainerState(global_step=setup.get("update", 0), **setup.get("state", {}))
@@ -56,11 +76,14 @@ def state_of(model: str, setup: Record) -> TrainerState:
 
 def _columns(names: list[str]) -> list[str]:
     """Two lambdas have one name."""
-    return [name + f" ({names[:i].count(name) + 1})" * (name in names[:i]) for i, name in enumerate(names)]
+    return [f"{name} ({names[:i].count(name) + 1})" if name in names[:i] else name for i, name in enumerate(names)]
 
 
-def as_samples(scorer: SamplingHooks, rollouts: Rollouts, is_only_math: bool) -> list[list[Record]]:
+def as_samples(scorer: SamplingHooks, rollouts: Rollouts) -> list[list[Record]]:
     """For each group, its responses as lines of `samples.jsonl`."""
+    is_only_math = [code.value for code in scorer.task.code] == [
+        math_reward
+    ] and scorer.args.zvp_reward_threshold is None
     groups: list[list[Record]] = [[] for _ in rollouts.episodes]
     for place, group in enumerate(groups):
         for index, episode in enumerate(rollouts.episodes[place]):

@@ -8,6 +8,7 @@ from peft import PeftConfig
 
 from trl_zvp.errors import InputError
 from trl_zvp.generation.limits import Limits, Tokens
+from trl_zvp.generation.vllm_training import shut_down
 from trl_zvp.store.files import Record
 from trl_zvp.store.loading import SavedModel
 from trl_zvp.store.sampling import Sampling
@@ -16,9 +17,8 @@ from trl_zvp.store.sampling import Sampling
 class VLLMEngine:
     """Applies a LoRA adapter as it is. TRL's own use of vLLM would load the model twice, and merge the adapter."""
 
-    def __init__(
-        self, model: SavedModel, sampling: Sampling, limits: Limits, loading: Record, longest: int, memory: float
-    ) -> None:
+    def __init__(self, model: SavedModel, sampling: Sampling, loading: Record) -> None:
+        """`loading` has the engine's own arguments."""
         if find_spec("vllm") is None:
             raise InputError("vLLM is not installed. Install this package with its `vllm` extra, or drop --use_vllm.")
         config = model.base and PeftConfig.from_pretrained(model.adapter_folder)
@@ -41,8 +41,10 @@ class VLLMEngine:
             rank = max(8, config.r, *config.rank_pattern.values())
             loading |= {"enable_lora": True, "max_lora_rank": 1 << (rank - 1).bit_length()}
             self._adapter = LoRARequest("adapter", 1, model.adapter_folder)
-        length = min(longest, limits.context or longest)
-        self._llm = LLM(weights.name, max_model_len=length, gpu_memory_utilization=memory, **loading)
+        self._llm = LLM(weights.name, **loading)
+
+    def close(self) -> None:
+        shut_down(self._llm)
 
     def __call__(self, prompts: Tokens, limits: Limits) -> Tokens:
         from vllm import SamplingParams

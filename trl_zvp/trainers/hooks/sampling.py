@@ -1,19 +1,24 @@
 """The one path from rows of data to judged groups. Training, the probe, `eval` and `compare` all take it."""
 
+import asyncio
 import copy
 import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 from unittest.mock import patch
 
 import torch
 from accelerate.state import AcceleratorState, GradientState, PartialState
 from accelerate.utils import gather_object
+from trl import GRPOConfig
 from trl.trainer.utils import is_async_callable
 
+from trl_zvp.generation.limits import Tokens
+from trl_zvp.generation.local import without_adapter
+from trl_zvp.generation.prompts import Prompt
 from trl_zvp.grading.calls import checked
 from trl_zvp.grading.extract import opens_think
 from trl_zvp.heads.micro_batches import chunks
@@ -23,8 +28,10 @@ from trl_zvp.patching import patched
 from trl_zvp.trainers.hooks.generating import GenerationHooks
 from trl_zvp.trainers.hooks.replay import take_row
 
-Examples = list[dict[str, Any]]
-_LOOPS: dict[int, Any] = {}  # by process
+Example = dict[str, Any]  # a row of a data set
+Examples = list[Example]
+_Grade = Callable[[Examples, list[Prompt], list[Prompt], Tokens], torch.Tensor]
+_LOOPS: dict[int, asyncio.AbstractEventLoop] = {}  # by process
 
 
 @contextmanager
@@ -46,7 +53,7 @@ class _Sampled(Exception):
 class SamplingHooks(GenerationHooks):
     """`GRPOTrainer` as far as judged groups. Its `args` are a `MonitoredGRPOConfig`."""
 
-    def __init__(self, model: Any, reward_funcs: Any, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, model: str | torch.nn.Module, reward_funcs: Any, *args: Any, **kwargs: Any) -> None:
         # TRL adds to the list of rewards, which may be the next trainer's too.
         super().__init__(model, list(reward_funcs) if isinstance(reward_funcs, list) else reward_funcs, *args, **kwargs)
         if hasattr(self, "async_loop"):  # a reward's semaphore or client is tied to the first loop that it meets
@@ -54,11 +61,12 @@ class SamplingHooks(GenerationHooks):
         self.classifier = GroupClassifier(self.reward_func_names, self.reward_weights, self.args)
 
     @classmethod
-    def for_scoring(cls, stand_in: Any, model: Any, **arguments: Any) -> "SamplingHooks":
-        """TRL refuses a model that it can't train, so it is given `stand_in`. `model` then takes its place."""
-        arguments["args"]._n_gpu = min(arguments["args"].n_gpu, 1)  # the model is spread over the GPUs, not copied
-        hooks = cls(stand_in, **arguments)
-        hooks.sample_from(stand_in if model is None else model)
+    def for_scoring(cls, model: torch.nn.Module, args: GRPOConfig, **arguments: Any) -> Self:
+        """Around a model that is only sampled, so it may be one that TRL would refuse to train."""
+        args._n_gpu = min(args.n_gpu, 1)  # the model is spread over the GPUs, not copied
+        with patch("transformers.trainer.validate_quantization_for_training"):
+            hooks = cls(without_adapter(model), args=args, **arguments)
+        hooks.sample_from(model)
         return hooks
 
     @property
@@ -75,7 +83,7 @@ class SamplingHooks(GenerationHooks):
         """Sample, grade and judge one response for each example, without running the model on them afterwards."""
         generate, grade = self._generate, self._calculate_rewards
 
-        def sample_and_leave(prompts: list[Any]) -> None:
+        def sample_and_leave(prompts: list[Prompt]) -> None:
             raise _Sampled(self._judged(examples, prompts, generate(prompts), grade, whole=self.model.training))
 
         # TRL sets up the environments and tools at the start of this method, and nowhere else.
@@ -90,13 +98,18 @@ class SamplingHooks(GenerationHooks):
         raise AssertionError("TRL no longer calls _generate")
 
     def _judged(
-        self, examples: Examples, prompts: list[Any], generated: tuple[Any, ...], grade: Callable[..., Any], whole: bool
+        self, examples: Examples, prompts: list[Prompt], generated: tuple[Any, ...], grade: _Grade, whole: bool
     ) -> Rollouts:
         """Grade what `_generate` returned, and judge the groups of all processes. `whole` episodes can be replayed."""
         prompt_ids, responses, masks, completions, *rest = generated
         for index, example in enumerate(examples):  # what a rollout_func returned beside the tokens
             example.update({k: v[index] if isinstance(v, list) else v for k, v in rest[-3].items() if v != []})
-        rewards = self._checked_rewards(grade, examples, prompts, completions, prompt_ids, responses)
+        named = zip(self.reward_funcs, self.reward_func_names, strict=True)
+        functions = [f if isinstance(f, torch.nn.Module) else checked(f, n, is_async_callable(f)) for f, n in named]
+        with patched(self, reward_funcs=functions):
+            rewards = grade(
+                self._noting_open_thoughts(examples, prompt_ids, responses), prompts, completions, responses
+            )
         cells = {name: values for name, values in self._pending_extra_logs.items() if len(values) == len(prompts)}
         episodes = [
             Episode(prompt_ids[i], responses[i], masks and masks[i], completions[i], {n: cells[n][i] for n in cells})
@@ -118,21 +131,7 @@ class SamplingHooks(GenerationHooks):
         )
         return replace(rollouts, episodes=chunks(episodes, size))
 
-    def grade(self, examples: Examples, completions: list[Any], prompt_ids: list[Any], responses: list[Any]) -> Any:
-        """The `(responses, functions)` rewards of responses that were sampled earlier."""
-        prompts = [example["prompt"] for example in examples]
-        rewards = self._checked_rewards(self._calculate_rewards, examples, prompts, completions, prompt_ids, responses)
-        self._pending_extra_logs.clear()
-        self._pending_metrics.clear()
-        return rewards
-
-    def _checked_rewards(self, grade: Any, examples: Examples, prompts: Any, completions: Any, *ids: Any) -> Any:
-        named = zip(self.reward_funcs, self.reward_func_names, strict=True)
-        functions = [f if isinstance(f, torch.nn.Module) else checked(f, n, is_async_callable(f)) for f, n in named]
-        with patched(self, reward_funcs=functions):
-            return grade(self._noting_open_thoughts(examples, *ids), prompts, completions, ids[1])
-
-    def _noting_open_thoughts(self, examples: Examples, prompts: list[Any], responses: list[Any]) -> Examples:
+    def _noting_open_thoughts(self, examples: Examples, prompts: Tokens, responses: Tokens) -> Examples:
         """Tell `math_reward` of a `<think>` that the chat template opened, which its other arguments don't show."""
         decode = self.reasoning.with_special_tokens
         opening = {ids: opens_think(decode(list(ids))) for ids in set(map(tuple, prompts))}
