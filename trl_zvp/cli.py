@@ -15,7 +15,7 @@ from trl_zvp.grading.calls import arose_in_reward
 from trl_zvp.redaction import without_secrets
 
 _RECIPE_COMMANDS = ("probe", "check", "train")
-_ON_TOP_OF_RECIPES = ("check", "compare", "tune")
+_ON_TOP_OF_RECIPES = ("init", "check", "compare", "tune")
 
 
 class _Command(argparse.ArgumentParser):
@@ -57,6 +57,10 @@ def build_parser() -> argparse.ArgumentParser:
     add("--seed", type=int)
     add("--max_steps", type=int, help="updates")
     add("--model_name_or_path")
+
+    summary = "write a recipe for a model, a data set and this machine; other flags are those of train"
+    add = command("init", "commands.init:init", summary)
+    add("--output", metavar="FILE.yaml", help="a new file")
 
     command("probe", "commands.probe:probe", "sample without training, and say whether RL-ZVP can help")
     command("check", "commands.check:check", "measure a recipe's memory and time, and test its gradient against TRL's")

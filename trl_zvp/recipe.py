@@ -128,11 +128,13 @@ def parse_recipe(
     values = recipe_keys.translate(values, hints, faults)
     overrides = recipe_keys.translate(overrides or {}, hints, faults)
     parser.set_defaults_with_config(**values)
-    parsed, rest = parser.parse_known_args([_renamed(flag) for flag in flags])
+    flags = [_renamed(flag) for flag in flags]
+    parsed, rest = parser.parse_known_args(flags)
+    blank = argparse.Namespace(**dict.fromkeys(vars(parsed), ...))  # argparse gives no default to a name that exists
+    flagged = {name for name, value in vars(parser.parse_known_args(flags, blank)[0]).items() if value is not ...}
     unknown = [flag.lstrip("-").partition("=")[0] for flag in rest if flag.startswith("--")] or rest
     faults += [recipe_keys.unknown(name, hints) for name in unknown]
     settings = vars(parsed) | overrides
-    flagged = {_renamed_key(flag) for flag in flags if flag.startswith("--")}
     given = frozenset({*values, *flagged, *overrides})
     if (settings["reward_model_name_or_path"] or settings["environment_factory"]) and "reward_funcs" not in given:
         settings["reward_funcs"] = []
@@ -160,14 +162,11 @@ def parse_recipe(
 
 
 def as_settings(argv: Sequence[str]) -> dict[str, Any]:
-    """The settings in which a file and its flags differ from the defaults, as a YAML file would hold them."""
-    least = ["--model_name_or_path", "?", "--dataset_name", "?"]
-    own, default = (
-        {k: v for part in parse_recipe(x, training=False) for k, v in vars(part).items()} for x in (argv, least)
-    )
+    """The settings that a file and its flags give, as a YAML file would hold them."""
+    recipe = parse_recipe(argv, training=False)
+    given = {name: value for part in recipe for name, value in vars(part).items() if name in recipe.model.given}
     environment = read_config(Path(argv[1])).get("env") if argv[0] == "--config" else None
-    changed = {name: value for name, value in own.items() if value != default[name] and name != "given"}
-    return json.loads(json.dumps(changed)) | ({"env": environment} if environment else {})
+    return json.loads(json.dumps(given)) | ({"env": environment} if environment else {})
 
 
 def _precision_for_device(settings: dict[str, Any]) -> dict[str, object]:
@@ -189,11 +188,6 @@ def _precision_for_device(settings: dict[str, Any]) -> dict[str, object]:
     if changes and has_gpu:
         logger.info("This GPU has no bf16 hardware, so the run uses %s. The flag --bf16 true emulates bf16.", dtype)
     return changes
-
-
-def _renamed_key(flag: str) -> str:
-    name = flag.removeprefix("--").partition("=")[0].replace("-", "_")
-    return recipe_keys.RENAMED.get(name, name)
 
 
 def _renamed(flag: str) -> str:
