@@ -61,8 +61,9 @@ def test_a_subtly_wrong_attention_is_found_in_bf16(tmp_path, monkeypatch, caplog
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_right_kernels_pass_at_half_the_tolerance(monkeypatch, dtype):
     monkeypatch.setattr(check, "_TOLERANCE", check._TOLERANCE / 2)
-    config = tiny_model("mistral", sliding_window=7, vocab_size=1000).config
-    assert kernel_check.attention_fault(config, CPU, dtype) is None
+    model = tiny_model(vocab_size=1000)
+    config = model.config
+    assert kernel_check.attention_fault(model, CPU, dtype) is None
     assert [kernel_check.head_fault(HEADS[False, trained], config, CPU, dtype) for trained in (0, 1)] == [None] * 2
 
 
@@ -76,6 +77,7 @@ def test_a_deep_model_passes_though_rounding_moves_its_gradient(tmp_path, monkey
 
 def test_right_kernels_on_a_wrong_layout_are_found(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(choice, "accept_packed_rows", lambda _: None)
+    monkeypatch.setattr(choice, "layer_obstacle", lambda _: None)
     trainer = make_trainer(tmp_path, bf16=True)
     assert (trainer.entropy_backend, trainer.path.packed) == ("liger", False)
     assert "differ from TRL's" in caplog.text
@@ -135,7 +137,7 @@ def test_an_attention_that_needs_the_gpu_does_not_cost_the_head(before_sharding,
 
 
 def test_a_fault_on_another_process_turns_the_part_off_here(tmp_path, monkeypatch):
-    monkeypatch.setattr(choice, "gather_object", lambda own: [*own, ("it failed there", None)])
+    monkeypatch.setattr(choice, "gather_object", lambda own: [*own, own[0] and ("it failed there", None)])
     trainer = make_trainer(tmp_path)
     assert (trainer.entropy_backend, trainer.path.packed) == ("trl", True)
 

@@ -6,38 +6,19 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import Gemma3Config, Gemma3ForConditionalGeneration
 from trl import GRPOConfig, GRPOTrainer
 
+from tests.heads.families import PACKED
 from tests.reference import reference_change
-from tests.support import EOS, MIXED, TINY, TOKENIZER, Script, make_trainer, relative_error, tiny_model, weight_change
+from tests.support import EOS, MIXED, TOKENIZER, Script, make_trainer, relative_error, tiny_model, weight_change
 from trl_zvp import InputError
 from trl_zvp.heads import attention, chunked
 from trl_zvp.heads.table import HEADS, Head
 
-WINDOWS = {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]}
 IN_FOUR = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 4}
 
 
-def gemma3_with_vision():
-    torch.manual_seed(0)
-    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = Gemma3Config(
-        text_config=TINY | WINDOWS, vision_config=vision | {"image_size": 8, "patch_size": 4}, mm_tokens_per_image=4
-    )
-    return Gemma3ForConditionalGeneration(config)
-
-
-MODELS = {
-    "llama": lambda: tiny_model("llama"),
-    "qwen2": lambda: tiny_model("qwen2"),
-    "qwen3": tiny_model,
-    "qwen3, windows": lambda: tiny_model(use_sliding_window=True, **WINDOWS),
-    "mistral": lambda: tiny_model("mistral", sliding_window=None),
-    "mistral, window": lambda: tiny_model("mistral", sliding_window=7),
-    "gemma3": lambda: tiny_model("gemma3_text", **WINDOWS),
-    "gemma3 with vision": gemma3_with_vision,
-}
+MODELS = {name: PACKED[name] for name in ("qwen3", "mistral", "gemma 3 with vision")}
 
 
 def with_lora(model, **options):
@@ -77,13 +58,14 @@ def linear_rows(trainer):
     return rows
 
 
-@pytest.mark.parametrize("micro_batch", [4, 8, 16])
-@pytest.mark.parametrize("backend", ["liger", "trl"])
-def test_linear_layers_see_real_tokens_and_each_prompt_once(tmp_path, micro_batch, backend):
+@pytest.mark.parametrize(
+    ("micro_batch", "backend", "name"), [(4, "liger", "qwen3"), (8, "trl", "qwen3"), (16, "liger", "qwen3.5")]
+)
+def test_linear_layers_see_real_tokens_and_each_prompt_once(tmp_path, micro_batch, backend, name):
     script = Script()
     changes = {"per_device_train_batch_size": micro_batch, "gradient_accumulation_steps": 16 // micro_batch}
     changes |= {"entropy_backend": backend, "activation_checkpointing": False, "pad_to_multiple_of": 16}
-    trainer = make_trainer(tmp_path, script, model=with_lora(tiny_model(), lora_dropout=0.05), **changes)
+    trainer = make_trainer(tmp_path, script, model=with_lora(PACKED[name](), lora_dropout=0.05), **changes)
     rows = linear_rows(trainer)
     trainer.train()
     responses = sum(len(response.tokens) for group in script.groups.values() for response in group)
@@ -109,7 +91,7 @@ def test_without_packing_lora_dropout_draws_grpos_masks(tmp_path):
     assert relative_error(change(), expected) > 0.1
 
 
-@pytest.mark.parametrize("name", ["qwen3", "mistral, window", "gemma3 with vision"])
+@pytest.mark.parametrize("name", MODELS)
 def test_no_tensor_is_tokens_by_tokens(tmp_path, monkeypatch, name):
     monkeypatch.setattr(attention, "WINDOW_BLOCK", 32)
     shapes = set()
@@ -148,7 +130,7 @@ def test_regrouping_never_changes_an_update(tmp_path, changes):
 @pytest.mark.parametrize(
     ("build", "changes", "reason"),
     [
-        (lambda: tiny_model("phi"), {}, "the model is a phi"),
+        (lambda: tiny_model("recurrent_gemma", num_hidden_layers=3, lru_width=32), {}, "outside the cache"),
         (lambda: tiny_model(attention_dropout=0.1), {}, "dropout"),
         (lambda: tiny_model(rope_parameters={"rope_type": "dynamic", "factor": 2.0}), {}, "scales its positions"),
         (tiny_model, {"neftune_noise_alpha": 5.0}, "NEFTune"),
@@ -181,7 +163,7 @@ def test_a_faulty_head_is_found_at_the_start(tmp_path, monkeypatch, caplog, kern
 
 @pytest.mark.parametrize("bf16", [False, True])
 def test_faulty_packing_is_found_at_the_start(tmp_path, monkeypatch, caplog, bf16):
-    monkeypatch.setattr(attention, "_causal", lambda q, k, v, *_: q + k.mean() + v.mean())
+    monkeypatch.setattr(attention, "_causal", lambda q, k, v, *_: q + (k + v).mean(dim=1, keepdim=True))
     trainer = make_trainer(tmp_path, bf16=bf16)
     assert (trainer.path.packed, trainer.entropy_backend) == (False, "liger")
     assert "differ from plain torch's" in caplog.text

@@ -1,19 +1,17 @@
-"""Attention for a packed row, which is the only part of a backbone that needs to know its sequences."""
+"""Attention for a packed row."""
 
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
-from transformers import AttentionInterface, PretrainedConfig, PreTrainedModel
 from transformers.utils import logging
 
 from trl_zvp.heads.packing import Rows
 
 logger = logging.get_logger(__name__)
 
-_NAME = "trl_zvp_packed"
 _IS_ENABLED = {
     "FLASH_ATTENTION": torch.backends.cuda.flash_sdp_enabled,
     "EFFICIENT_ATTENTION": torch.backends.cuda.mem_efficient_sdp_enabled,
@@ -39,35 +37,38 @@ def _kernels() -> tuple[str, ...]:
 
 
 def packed_attention(
-    _module: object, query: Tensor, key: Tensor, value: Tensor, _mask: object, *, packed_rows: Rows, **options: Any
+    _module: object,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: object,
+    *,
+    packed_rows: Rows,
+    **options: Any,
 ) -> tuple[Tensor, None]:
     """From `(1, heads, tokens, size)` to `(1, tokens, heads, size)`, as transformers' attention functions."""
-    buckets, restore = packed_rows.buckets, packed_rows.restore.to(value.device)
-    sizes, gather = [bucket.numel() for bucket in buckets], torch.cat([b.flatten() for b in buckets]).to(value.device)
-    # index_select sums the gradients of a shared prompt, and on a CPU in a fixed order.
-    cells = (x[0].transpose(0, 1).to(value.dtype).index_select(0, gather).split(sizes) for x in (query, key, value))
+    buckets = (packed_rows.split(x[0].transpose(0, 1).to(value.dtype)) for x in (query, key, value))
     outputs = []
     with sdpa_kernel([getattr(SDPBackend, name) for name in _kernels()]):
-        for bucket, *parts in zip(buckets, *cells, strict=True):
-            q, k, v = (part.unflatten(0, bucket.shape).transpose(1, 2) for part in parts)
-            output = _causal(q, k, v, options.get("sliding_window"), options["scaling"])
-            outputs.append(output.transpose(1, 2).flatten(0, 1))
-    return torch.cat(outputs).index_select(0, restore)[None], None
+        for parts in zip(*buckets, strict=True):
+            q, k, v = (part.transpose(1, 2) for part in parts)
+            outputs.append(_causal(q, k, v, options.get("sliding_window"), options.get("scaling")).transpose(1, 2))
+    return packed_rows.join(outputs)[None], None
 
 
-def _has_flash(q: Tensor) -> bool:
+def _has_flash(q: Tensor, v: Tensor) -> bool:
     """Torch's own `can_use_flash_attention` would break a compiled graph."""
-    fits = q.dtype != torch.float32 and q.size(-1) <= 256
+    fits = q.dtype != torch.float32 and q.size(-1) == v.size(-1) <= 256
     return fits and torch.backends.cuda.flash_sdp_enabled() and torch.cuda.get_device_capability(q.device) >= (8,)
 
 
-def _causal(q: Tensor, k: Tensor, v: Tensor, window: int | None, scale: float) -> Tensor:
+def _causal(q: Tensor, k: Tensor, v: Tensor, window: int | None, scale: float | None) -> Tensor:
     """Past a sliding window, queries go in blocks, so that no mask grows with the row."""
     width = q.size(2)
     if window is not None and window >= width:
         window = None
     # On a GPU only the flash kernel shares key heads, and it takes no mask. Torch would fall back to full scores.
-    if q.is_cuda and (window or not _has_flash(q)):
+    if q.is_cuda and (window or not _has_flash(q, v)):
         k, v = (x.repeat_interleave(q.size(1) // x.size(1), dim=1) for x in (k, v))
     options: dict[str, Any] = {"scale": scale, "enable_gqa": k.size(1) != q.size(1)}
     if window is None:
@@ -84,45 +85,3 @@ def _causal(q: Tensor, k: Tensor, v: Tensor, window: int | None, scale: float) -
         block = q[:, :, start : start + size], k[:, :, keys], v[:, :, keys]
         blocks.append(scaled_dot_product_attention(*block, attn_mask=mask, **options))
     return torch.cat(blocks, dim=2)
-
-
-class _PackedConfig:
-    """A model's config, but for its choice of attention."""
-
-    _attn_implementation = _NAME
-
-    def __init__(self, original: PretrainedConfig, held: bool = False) -> None:
-        self.original, self.held = original, held
-
-    def __getattr__(self, name: str) -> object:
-        return getattr(self.original, name)
-
-
-def _enter(module: Any, args: tuple, kwargs: dict[str, object]) -> None:
-    if "packed_rows" in kwargs and not isinstance(module.config, _PackedConfig):
-        module.config = _PackedConfig(module.config)
-
-
-def _leave(module: nn.Module, *_: object) -> None:
-    if isinstance(module.config, _PackedConfig) and not module.config.held:
-        module.config = module.config.original
-
-
-@torch.compiler.disable
-def hold_packed(model: PreTrainedModel, held: bool) -> None:
-    """Make or undo the switch for all layers at once. Torch can't compile a checkpointed layer that makes its own."""
-    for module in model.modules():
-        if _enter in module._forward_pre_hooks.values():
-            module.config = _PackedConfig(module.config, held) if held else module.config.original
-
-
-def accept_packed_rows(model: PreTrainedModel) -> None:
-    """Make the calls that pass `packed_rows` use `packed_attention`. All others keep the model's own attention.
-
-    The switch is made in each layer's call, since activation checkpointing repeats that call in the backward pass.
-    """
-    AttentionInterface.register(_NAME, packed_attention)
-    for layer in model.get_decoder().layers:
-        if _enter not in layer.self_attn._forward_pre_hooks.values():
-            layer.self_attn.register_forward_pre_hook(_enter, with_kwargs=True)
-            layer.self_attn.register_forward_hook(_leave, always_call=True)

@@ -45,10 +45,18 @@ def path_fault(path: ScoringPath, model: PreTrainedModel, half_precision: bool) 
         expected, actual = _results(model, model, path), _results(path.bind(model), model, path)
         return list(zip(_HALF_TOLERANCES, actual, expected, strict=False))
 
+    with evaluating(model):
+        return first_fault(compare, "TRL's", _HALF_TOLERANCES if half_precision else None)
+
+
+@contextmanager
+def evaluating(model: PreTrainedModel) -> Iterator[None]:
+    """With gradients, and without dropout. Each layer then gets its own mode back."""
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
-        return first_fault(compare, "TRL's", _HALF_TOLERANCES if half_precision else None)
+        with torch.enable_grad():
+            yield
     finally:
         for module, training in modes.items():
             module.training = training

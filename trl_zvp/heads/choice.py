@@ -10,11 +10,12 @@ from transformers import PreTrainedModel
 from trl import GRPOTrainer
 
 from trl_zvp.errors import InputError
-from trl_zvp.heads.attention import accept_packed_rows
 from trl_zvp.heads.check import path_fault, runnable_on_cpu
 from trl_zvp.heads.forward import ScoringPath, route_forward
 from trl_zvp.heads.kernel_check import attention_fault, head_fault
-from trl_zvp.heads.obstacles import attention_obstacle, head_obstacle, packing_obstacle
+from trl_zvp.heads.layer_check import layer_obstacle
+from trl_zvp.heads.layers import accept_packed_rows
+from trl_zvp.heads.obstacles import head_obstacle, packing_obstacle, row_obstacle
 from trl_zvp.heads.table import HEADS, Head
 
 logger = logging.getLogger(__name__)
@@ -28,14 +29,16 @@ def choose_path(trainer: GRPOTrainer, model: PreTrainedModel, reference: PreTrai
     args, device = trainer.args, trainer.accelerator.device
     trained = any(parameter.requires_grad for parameter in model.get_output_embeddings().parameters())
     head = HEADS[device.type == "cuda", bool(trained or args.entropy_coef or args.use_adaptive_entropy)]
-    no_head = _setting_obstacle(trainer, head) or head_obstacle(model)
-    no_packing = sharing_obstacle(trainer) or attention_obstacle(model)
+    no_head = _setting_obstacle(trainer, head) or _router_obstacle(trainer) or head_obstacle(model)
+    no_packing = sharing_obstacle(trainer) or _router_obstacle(trainer) or packing_obstacle(model)
     for each in [model] if reference is None else [model, reference]:
         route_forward(each)
         if not no_packing:
             accept_packed_rows(each)
 
     # Every process takes one path, also where only the first has loaded the weights.
+    if not no_packing:
+        no_packing = max(gather_object([_layer_obstacle(trainer, model)]), key=bool)
     found = gather_object([_faults(trainer, model, None if no_head else head, not no_packing)])
     in_head, in_packing = (max(faults, key=bool) for faults in zip(*found, strict=True))
     for fault in {in_head, in_packing} - {None}:
@@ -57,7 +60,23 @@ def sharing_obstacle(trainer: GRPOTrainer) -> str | None:
         return "DeepSpeed ZeRO-3 partitions the weights, so it can't be checked"
     if trainer.args.neftune_noise_alpha is not None:
         return "NEFTune scales its noise by the length of the row"
-    return packing_obstacle(trainer.model)
+    if not trainer.args.disable_dropout and any(getattr(x, "attention_dropout", 0) for x in trainer.model.modules()):
+        return "the model's attention has dropout"
+    return row_obstacle(trainer.model)
+
+
+def _router_obstacle(trainer: GRPOTrainer) -> str | None:
+    """That loss is taken over each of TRL's micro-batches as a whole, with every copy of a prompt in it."""
+    if trainer.aux_loss_enabled:
+        return "the mixture of experts has an auxiliary loss, which router_aux_loss_coef=0 turns off"
+    return None
+
+
+def _layer_obstacle(trainer: GRPOTrainer, model: PreTrainedModel) -> str | None:
+    if trainer.is_fsdp_enabled and model.device.type == "meta":
+        return None
+    with runnable_on_cpu(model) if model.device.type == "cpu" else trainer.accelerator.autocast():
+        return layer_obstacle(model)
 
 
 def _faults(
@@ -67,7 +86,7 @@ def _faults(
     device, config = trainer.accelerator.device, model.config.get_text_config()
     dtype = _HALF_DTYPES.get(trainer.args.mixed_precision, model.dtype)
     in_head = None if head is None else head_fault(head, config, device, dtype)
-    in_packing = attention_fault(config, device, dtype) if packed else None
+    in_packing = attention_fault(model, device, dtype) if packed else None
     path = ScoringPath(None if in_head else head, packed and not in_packing, trainer.temperature)
     half_precision = bool(trainer.args.tf32) or min(dtype.itemsize, model.dtype.itemsize) < 4
     fault = functools.partial(_model_fault, trainer, model, half_precision)
@@ -101,8 +120,6 @@ def _setting_obstacle(trainer: GRPOTrainer, head: Head) -> str | None:
         return "it was asked for"
     if args.cast_lm_head_to_fp32:
         return "cast_lm_head_to_fp32 is set"
-    if trainer.aux_loss_enabled:
-        return "the mixture of experts has an auxiliary loss"
     if is_partitioned(trainer):
         return "DeepSpeed ZeRO-3 partitions the LM head"
     if args.use_vllm and getattr(trainer.vllm_generation, "return_sampling_mask", False):

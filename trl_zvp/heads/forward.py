@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
-from transformers import PreTrainedModel
+from transformers import PretrainedConfig, PreTrainedModel
 from transformers.utils import ModelOutput
 from trl.trainer.utils import FusedCausalLMOutput
 
-from trl_zvp.heads.attention import hold_packed
+from trl_zvp.heads.layers import hold_packed
 from trl_zvp.heads.packing import IGNORED, pack
 from trl_zvp.heads.table import Head
 
@@ -74,13 +74,7 @@ class ScoringPath:
         places = packed.source[None]
         if "support_ids" in given:
             given["support_ids"] = given["support_ids"].roll(-1, dims=1).flatten(0, 1)[places]
-        given |= {
-            "input_ids": given["input_ids"].take(places),
-            "position_ids": packed.positions[None],
-            "packed_rows": packed.rows,
-            # transformers takes a mask of four dimensions as finished, and so builds none of tokens x tokens.
-            "attention_mask": labels.new_ones(1, 1, 1, 1, dtype=torch.bool),
-        }
+        given |= packed.inputs(given["input_ids"])
         return given, targets.take(places).masked_fill(~packed.predicts, IGNORED), places
 
     @torch.compiler.disable
@@ -98,7 +92,8 @@ class ScoringPath:
             if isinstance(weight, DTensor):
                 weight = weight.full_tensor()
             where = weight.device
-            values = [*self.head(hidden.to(where), weight, targets[scored].to(where), self.temperature, with_entropy)]
+            temperature = self.temperature / _logit_scale(model.config.get_text_config())
+            values = [*self.head(hidden.to(where), weight, targets[scored].to(where), temperature, with_entropy)]
 
         def spread(x: Tensor) -> Tensor:
             x = x.to(labels.device)
@@ -106,6 +101,14 @@ class ScoringPath:
 
         log_probs, entropy = (None if x is None else spread(x) for x in values)
         return FusedCausalLMOutput(log_probs=log_probs, entropy=entropy)
+
+
+def _logit_scale(config: PretrainedConfig) -> float:
+    """Each family has its own name for it. The check at the start finds one that means something else by the name."""
+    for name in ("logit_scale", "output_multiplier", "lm_head_multiplier"):
+        if scale := getattr(config, name, None):
+            return scale
+    return 1 / (getattr(config, "logits_scaling", None) or 1)
 
 
 def route_forward(model: PreTrainedModel) -> None:

@@ -1,15 +1,16 @@
 """Compare a kernel alone with plain float32 torch, on the device and in the dtype that it will run in.
 
-No rounding of a backbone enters here, so the tolerance can be tight for a model of any depth. Nor is the model needed,
+No rounding of a backbone enters here, so the tolerance can be tight for a model of any depth. Nor does the model run,
 which FSDP and DeepSpeed leave on the CPU until training starts.
 """
 
 import torch
 from torch import Tensor
-from transformers import PretrainedConfig
+from transformers import PretrainedConfig, PreTrainedModel
 
 from trl_zvp.heads.attention import packed_attention
 from trl_zvp.heads.check import Comparison, first_fault
+from trl_zvp.heads.layers import attention_layers
 from trl_zvp.heads.packing import IGNORED, pack
 from trl_zvp.heads.table import Head
 
@@ -47,10 +48,18 @@ def head_fault(head: Head, config: PretrainedConfig, device: torch.device, dtype
     return first_fault(compare, "plain torch's")
 
 
-def attention_fault(config: PretrainedConfig, device: torch.device, dtype: torch.dtype) -> str | None:
-    """What goes wrong in `packed_attention` for the heads of a model's text `config`, or `None`."""
-    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    heads = (config.num_attention_heads, config.num_key_value_heads, config.num_key_value_heads)
+def attention_fault(model: PreTrainedModel, device: torch.device, dtype: torch.dtype) -> str | None:
+    """What goes wrong in `packed_attention` for each shape of head that the model has, or `None`."""
+    layers = attention_layers(model)
+    for size, group in sorted({(getattr(x, "head_dim", 64), getattr(x, "num_key_value_groups", 1)) for x in layers}):
+        if fault := _attention_fault(size, group, device, dtype):
+            return fault
+    return None
+
+
+def _attention_fault(size: int, group: int, device: torch.device, dtype: torch.dtype) -> str | None:
+    """For heads of this `size`, of which each `group` shares a key head."""
+    heads = (2 * group, 2, 2)
 
     def compare() -> Comparison:
         # Three prompts, each with one response.

@@ -8,14 +8,14 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from trl_zvp.heads.attention import chosen_kernels
+from trl_zvp.heads.layers import attention_layers, recurrent_layers
 
-_LOGIT_SCALES = ("logit_scale", "logits_scaling", "lm_head_multiplier", "output_multiplier")
-# In these, tokens meet only in attention, and know their place only by the positions that they are given.
-_PLAIN_DECODERS = ("llama", "qwen2", "qwen3", "mistral", "gemma3_text", "gemma3")
+# Packing follows these. A chunk, or a choice of keys, would show only on a row longer than any check's.
+_PACKED_LAYERS = {"full_attention", "sliding_attention", "linear_attention", "conv", "hybrid", "moe", "mlp"}
 
 
 def head_obstacle(model: PreTrainedModel) -> str | None:
-    """Our heads compute `hidden @ weight.T`, and nothing else."""
+    """Our heads compute `hidden @ weight.T` times a scale, and nothing else."""
     head, config = model.get_output_embeddings(), model.config.get_text_config()
     if type(head) is not nn.Linear:
         return f"the LM head is a {type(head).__name__}, whose weight can't be read around the adapter or wrapper"
@@ -25,27 +25,24 @@ def head_obstacle(model: PreTrainedModel) -> str | None:
         return "the LM head is offloaded"
     if getattr(config, "final_logit_softcapping", None):
         return "the model puts a soft cap on its logits"
-    for name in _LOGIT_SCALES:
-        if getattr(config, name, None) not in (None, 1):
-            return f"the model scales its logits ({name})"
     return None
 
 
-def packing_obstacle(model: PreTrainedModel) -> str | None:
-    """Packing needs each token's state to depend on nothing but the tokens before it. It takes PEFT's wrapper too."""
+def row_obstacle(model: PreTrainedModel) -> str | None:
+    """Why a token's state may depend on more than the tokens before it in its row. It takes PEFT's wrapper too."""
     adapters, model = getattr(model, "peft_config", {}), model.get_base_model() if is_peft_model(model) else model
-    config = model.config.get_text_config()
-    if not {model.config.model_type, config.model_type} <= set(_PLAIN_DECODERS):
-        return f"the model is a {model.config.model_type}, and not a Llama, Qwen2, Qwen3, Mistral or Gemma 3"
+    config, layers = model.config.get_text_config(), attention_layers(model)
     if not type(model).__module__.startswith("transformers.models."):
         return "the model has code of its own"
+    if not layers and not recurrent_layers(model):
+        return "the model has none of transformers' usual layers"
+    if any(hasattr(module, "recurrent_states") for module in model.modules()):
+        return "the model keeps its recurrent state outside the cache"
     if not any(kind in config._attn_implementation for kind in ("sdpa", "eager", "flash", "flex")):
         return f"the model's attention is {config._attn_implementation}"
-    if config.attention_dropout or getattr(config, "attn_logit_softcapping", None):
-        return "the model's attention has dropout or a soft cap"
-    if getattr(config, "use_bidirectional_attention", False) or not getattr(config, "is_causal", True):
+    if not all(getattr(each, "is_causal", True) for each in [config, *layers]):
         return "the model's attention is not causal"
-    if any(kind in str(config.rope_parameters) for kind in ("dynamic", "longrope")):
+    if any(kind in str(getattr(config, "rope_parameters", None)) for kind in ("dynamic", "longrope")):
         return "the model scales its positions by the length of the batch"
     for adapter in adapters.values():
         if adapter.peft_type not in ("LORA", "IA3") or getattr(adapter, "alora_invocation_tokens", None):
@@ -53,10 +50,16 @@ def packing_obstacle(model: PreTrainedModel) -> str | None:
     return None
 
 
-def attention_obstacle(model: PreTrainedModel) -> str | None:
-    """Packed attention is SDPA, which must not replace an attention that the user chose."""
-    chosen, kernels = model.config.get_text_config()._attn_implementation, chosen_kernels() or ()
-    if chosen != "sdpa":
+def packing_obstacle(model: PreTrainedModel) -> str | None:
+    """What the config tells of the layers. Packed attention is SDPA, which must not replace one that the user chose."""
+    config, kernels = model.config.get_text_config(), chosen_kernels() or ()
+    if unknown := set(getattr(config, "layer_types", None) or ()) - _PACKED_LAYERS:
+        return f"the model has {min(unknown)} layers"
+    if getattr(config, "attn_temperature_tuning", False):
+        return "the model's attention scales a token by its column, and not by its position"
+    if not getattr(config, "rope_parameters", None) and not recurrent_layers(model):
+        return "the model's positions are not rotary, so TRL's padding moves them"
+    if (chosen := config._attn_implementation) != "sdpa":
         return f"the model keeps its {chosen} attention, and only attn_implementation='sdpa' is packed"
     if "CUDNN_ATTENTION" in kernels and "FLASH_ATTENTION" not in kernels:
         return "SDPA keeps its cuDNN kernel, which would be built anew for each packed shape"

@@ -23,6 +23,18 @@ class Rows:
     buckets: list[Tensor]  # each is `(rows, width)`, and gives every cell's packed token
     restore: Tensor  # for each packed token, a cell that holds it, counted through the buckets in turn
 
+    def split(self, values: Tensor) -> list[Tensor]:
+        """From `(tokens, ...)` to `(rows, width, ...)` for each bucket."""
+        cells = torch.cat([bucket.flatten() for bucket in self.buckets]).to(values.device)
+        # index_select sums the gradients of a shared prompt, and on a CPU in a fixed order.
+        parts = values.index_select(0, cells).split([bucket.numel() for bucket in self.buckets])
+        return [part.unflatten(0, bucket.shape) for part, bucket in zip(parts, self.buckets, strict=True)]
+
+    def join(self, buckets: list[Tensor]) -> Tensor:
+        """The reverse of `split`."""
+        cells = torch.cat([bucket.flatten(0, 1) for bucket in buckets])
+        return cells.index_select(0, self.restore.to(cells.device))
+
 
 @dataclass(frozen=True)
 class Packed:
@@ -32,6 +44,16 @@ class Packed:
     positions: Tensor
     predicts: Tensor  # whether the token after it has a label
     rows: Rows
+
+    def inputs(self, input_ids: Tensor) -> dict[str, Tensor | Rows]:
+        """The backbone's arguments, from the batch that was packed."""
+        return {
+            "input_ids": input_ids.take(self.source[None]),
+            "position_ids": self.positions[None],
+            "packed_rows": self.rows,
+            # transformers takes a mask of four dimensions as finished, and so builds none of tokens x tokens.
+            "attention_mask": input_ids.new_ones(1, 1, 1, 1, dtype=torch.bool),
+        }
 
 
 def pack(input_ids: Tensor, attention_mask: Tensor, labels: Tensor, one_bucket: bool = False) -> Packed | None:
