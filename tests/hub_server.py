@@ -43,6 +43,7 @@ class StandInHub(ThreadingHTTPServer):
 
     def reset(self):
         self.repos, self.private, self.refused = {}, set(), None
+        self.outages = 0  # so many commits get a server's error
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -60,6 +61,9 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         if (repo := "/".join(self.path.partition("?")[0].split("/")[3:5])) in self.server.repos:
+            if "/tree/" in self.path:
+                files = [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in self.server.repos[repo]]
+                return self.reply(200, files)
             return self.reply(200, {"id": repo, "sha": "0" * 40, "private": repo in self.server.private})
         return self.reply(404, {"error": "Repository not found"})
 
@@ -87,10 +91,16 @@ class _Handler(BaseHTTPRequestHandler):
             return self.reply(200, {"files": files})
         if "/commit/" in self.path:
             repo = "/".join(self.path.split("/")[3:5])
+            if hub.outages:
+                hub.outages -= 1
+                return self.reply(502, {"error": "Bad gateway"})
             lines = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
             files = {line["path"]: base64.b64decode(line["content"]) for line in lines}
             if errors := card_errors(files.get("README.md", b"").decode()):
                 return self.reply(400, {"error": "; ".join(errors)})
             hub.repos[repo] |= files
+            for line in map(json.loads, body.splitlines()):
+                if line["key"] == "deletedFile":
+                    del hub.repos[repo][line["value"]["path"]]
             return self.reply(200, {"commitUrl": f"{hub.url}/{repo}/commit/{'0' * 40}", "commitOid": "0" * 40})
         return self.reply(200, {})

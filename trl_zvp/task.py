@@ -18,6 +18,7 @@ from trl_zvp.method.classifier import KNOWN_CORRECTNESS_REWARDS
 from trl_zvp.redaction import without_secrets
 from trl_zvp.store.files import Record
 from trl_zvp.store.record import RunRecord
+from trl_zvp.store.setup import Setup
 from trl_zvp.user_code import import_function, import_path
 
 # The settings of a trainer's config that belong to the task.
@@ -167,7 +168,7 @@ class Task:
         return public, local
 
     @classmethod
-    def from_setup(cls, setup: Record) -> Self:
+    def from_setup(cls, setup: Setup) -> Self:
         """From `read_setup`. A model that says nothing of its training is taken to be for mathematics."""
         public, local = setup.get("task", {}), setup.get("local", {})
         named = public.get("code") or [{"role": "reward_funcs", "name": "math_reward", "ours": True}]

@@ -1,6 +1,7 @@
 """Import a user's function from a path that they gave, and find the path of one."""
 
 import ast
+import inspect
 import os
 import re
 import sys
@@ -11,14 +12,16 @@ from importlib import invalidate_caches
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from pathlib import Path
 from pkgutil import resolve_name
+from types import ModuleType
 from typing import Any
 
 from trl_zvp.errors import InputError
+from trl_zvp.redaction import is_secret, without_secrets
 
 _SOURCES: dict[str, bytes] = {}  # of the files that were imported, by module
 
 
-def _import_file(file: Path) -> Any:
+def _import_file(file: Path) -> ModuleType:
     """The module that `import` would give, so that it is picklable and finds its siblings. An edit runs it again."""
     source, root, name = file.read_bytes(), file.parent, file.stem
     if Path(getattr(sys.modules["__main__"], "__file__", "")).resolve() == file:
@@ -40,6 +43,14 @@ def _import_file(file: Path) -> Any:
     return sys.modules[name]
 
 
+def _call(factory: Callable[..., Any], arguments: str) -> Any:
+    call: Any = ast.parse(f"f{arguments}", mode="eval").body
+    for name in list(inspect.signature(factory).parameters)[: len(call.args)] if call.args else ():
+        if is_secret(name):  # only by its name can it be kept out of what is stored
+            raise InputError(f"Give {name} to {getattr(factory, '__name__', 'the factory')} by name, as {name}=...")
+    return factory(*map(ast.literal_eval, call.args), **{k.arg: ast.literal_eval(k.value) for k in call.keywords})
+
+
 def import_function(path: str, role: str) -> Callable[..., Any]:
     """The function at `package.module.name`, `package.module:name` or `file.py:name`. A bare name is one of ours.
 
@@ -55,25 +66,24 @@ def import_function(path: str, role: str) -> Callable[..., Any]:
         else:
             function = resolve_name(f"trl_zvp:{target}" if target.isidentifier() else target)
         if arguments:
-            call: Any = ast.parse(f"f{arguments}", mode="eval").body
-            function = function(
-                *map(ast.literal_eval, call.args), **{k.arg: ast.literal_eval(k.value) for k in call.keywords}
-            )
+            function = _call(function, arguments)
+    except InputError:
+        raise
     except (ImportError, AttributeError, KeyError, OSError, SyntaxError, TypeError, ValueError) as error:
         raise InputError(
-            f"Can't import the {role} {path!r} ({type(error).__name__}: {error}). Write module.function or "
+            f"Can't import the {role} {without_secrets(path)!r} ({type(error).__name__}: {error}). Write module.function or "
             "file.py:function, or for a factory module.function(name=value)."
         ) from error
     if not callable(function):
-        raise InputError(f"The {role} {path!r} is a {type(function).__name__}, not a function.")
+        raise InputError(f"The {role} {without_secrets(path)!r} is a {type(function).__name__}, not a function.")
     return function
 
 
-def import_path(function: Any) -> str | None:
+def import_path(function: object) -> str | None:
     """Where another process finds `function`. `None` for a closure, or one in the running script."""
     module = sys.modules.get(getattr(function, "__module__", ""))
     if module is None or module.__name__ == "__main__":
         return None
     place = module.__name__ if module.__package__ else getattr(module, "__file__", None)
-    is_there = getattr(module, getattr(function, "__name__", ""), None) is function
-    return f"{place}:{function.__name__}" if place and is_there else None
+    name = getattr(function, "__name__", "")
+    return f"{place}:{name}" if place and getattr(module, name, None) is function else None

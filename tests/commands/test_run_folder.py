@@ -13,7 +13,7 @@ from tests.released.make import command
 from tests.support import ROOT, flags, make_trainer, tiny_model
 from trl_zvp import ZVPWarning, evaluate_model
 from trl_zvp.cli import main
-from trl_zvp.store.writing import sole_writer
+from trl_zvp.store.folders import owning
 
 REWARD = "def mine(completion_ids, **_):\n    return [float(ids[0] % 2) for ids in completion_ids]\n"
 
@@ -35,7 +35,7 @@ def train(tmp_path, model_dir, monkeypatch, capsys):
 
 
 def contents(folder="run"):
-    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and path.suffix != ".lock"}
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
 def test_any_changed_setting_is_named_and_nothing_is_touched(train):
@@ -111,8 +111,8 @@ def test_a_checkpoint_inside_a_rollout_batch_says_so(tmp_path):
 
 
 def test_one_writer_and_no_stale_lock(train):
-    code = "from pathlib import Path; from trl_zvp.store.writing import sole_writer as s\n"
-    code += "with s(Path('run'), 'train'), s(Path('run/eval'), 'eval'): print(flush=True); input()"
+    code = "from pathlib import Path; from trl_zvp.store.folders import owning as s\n"
+    code += "with s(Path('run')), s(Path('run/eval')): print(flush=True); input()"
     evaluate = ["eval", "--model_name_or_path", "run", "--benchmarks", "sums.csv", "--max_completion_length", "2"]
     with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
         other.stdout.readline()
@@ -121,7 +121,7 @@ def test_one_writer_and_no_stale_lock(train):
         other.kill()
     assert (train(max_steps=2)[0], main(evaluate)) == (0, 0)
     assert json.loads(Path("run/eval/results.json").read_text())["update"] == 2
-    with sole_writer(Path("run/eval"), "eval"), pytest.raises(ValueError, match="Another command"):
+    with owning(Path("run/eval")), pytest.raises(ValueError, match="Another command"):
         evaluate_model("run", "sums.csv")
 
 

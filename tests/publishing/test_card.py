@@ -33,6 +33,7 @@ def run_quick_start(folder, monkeypatch):
 def recipe(tmp_path, monkeypatch, model_dir, problem_file):
     monkeypatch.chdir(tmp_path)
     values = settings("run", model_name_or_path=model_dir, dataset_name=problem_file, eval_dataset_name=problem_file)
+    values["train_on_held_out"] = True
     values |= {"use_peft": True, "lora_target_modules": "all-linear", "save_strategy": "steps", "save_steps": 1}
     values |= {"reward_funcs": "tests.support.even_first_token", "max_steps": 2, "max_completion_length": 3}
     values |= {"system_prompt": HOSTILE, "prompt_template": "Task: {problem} {}", "keep_chat_template": True}

@@ -53,7 +53,7 @@ def test_train_evaluate_export_and_push(tmp_path, problem_file, hub, kind):
     assert {"model.safetensors", "config.json", "tokenizer.json", "training_setup.json"} <= hub.repos[
         "user/model"
     ].keys()
-    with pytest.raises(InputError, match="already holds a model"):
+    with pytest.raises(InputError, match="already holds"):
         export_model(tmp_path / "run", tmp_path / "merged")
     with pytest.raises(InputError, match="is a full model"):
         export_model(tmp_path / "merged", tmp_path / "again")

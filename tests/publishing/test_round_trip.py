@@ -4,13 +4,13 @@ import copy
 import json
 import random
 import shutil
-import warnings
 from pathlib import Path
 
 import pytest
 import torch
 from huggingface_hub import constants
 from peft import IA3Config, LoraConfig, PeftModel, PrefixTuningConfig, PromptTuningConfig, get_peft_model
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, GenerationConfig
 from trl import GRPOConfig, GRPOTrainer
 
@@ -110,12 +110,12 @@ def test_the_round_trip(scored, kind, dtype, tied, quantised):
     start, adapter = log_probs(model), ADAPTERS[kind]()
     if kind == "named":
         model, adapter = get_peft_model(model, adapter, adapter_name="policy"), None
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "The adapter's base model", ZVPWarning)
-        expected = log_probs(trained("run", model, adapter).model)
+    expected = log_probs(trained("run", model, adapter).model)
+    assert not Path("run/base").exists()
     effect = (expected - start).norm()
     assert effect > 1
-    assert (scored("run", dtype=dtype) - expected).norm() < 1e-3 * effect
+    # A head that is trained whole is float32 in training, and has the base's precision when it is loaded.
+    assert (scored("run", dtype=dtype) - expected).norm() < (1e-2 if kind == "own head" else 1e-3) * effect
     if kind in ("prompt", "prefix"):
         with pytest.raises(InputError, match="learned prompt tokens"):
             export_model("run", "merged")
@@ -148,25 +148,35 @@ def changed_in_memory(how):
 
 
 @pytest.mark.parametrize("how", ["merged", "merged in 4 bits", "slightly", "from no files"])
-def test_a_base_in_memory_is_announced_refused_and_can_be_kept(scored, hub, how):
-    model = changed_in_memory(how)
-    with pytest.warns(ZVPWarning, match="only in memory.*keep_base_model=True"):
-        trainer = trained("run", model, ADAPTERS["lora"]())
+def test_a_base_in_memory_is_kept(scored, how):
+    trainer = trained("run", changed_in_memory(how), ADAPTERS["lora"]())
+    shutil.move("run", "moved")
+    dtype = str(trainer.model.get_input_embeddings().weight.dtype).removeprefix("torch.")
+    torch.testing.assert_close(scored("moved", dtype=dtype), log_probs(trainer.model), atol=1e-3, rtol=0)
+
+
+def test_a_base_that_was_not_kept_is_never_taken_from_its_files(scored, hub):
+    trained("run", changed_in_memory("merged"), ADAPTERS["lora"](), keep_base_model=False)
     for load in (scored, lambda run: export_model(run, "merged")):
         with pytest.raises(InputError, match=r"only in the memory.*--base_model"):
             load("run")
     push_run("run", "user/adapter", token=TOKEN)
     assert json.loads(hub.repos["user/adapter"]["adapter_config.json"])["base_model_name_or_path"] is None
 
-    trainer.args.keep_base_model = True
-    trainer.save_model()
-    shutil.move("run", "moved")
-    dtype = str(trainer.model.dtype).removeprefix("torch.")
-    torch.testing.assert_close(scored("moved", dtype=dtype), log_probs(trainer.model), atol=1e-3, rtol=0)
+
+def test_a_script_in_the_users_own_folder_replaces_neither_their_base_nor_their_readme(scored):
+    model = changed_in_memory("merged")
+    Path("README.md").write_text("Mine.")
+    before = Path("base/model.safetensors").read_bytes()
+    with pytest.warns(ZVPWarning, match="is your own"):
+        trainer = trained(".", model, ADAPTERS["lora"](), save_strategy="steps", save_steps=1)
+    assert (Path("README.md").read_text(), Path("base/model.safetensors").read_bytes()) == ("Mine.", before)
+    assert [path.name for path in Path().glob("base-*")] == ["base-2"]
+    torch.testing.assert_close(scored("."), log_probs(trainer.model))
 
 
 def test_checkpoints_share_the_kept_base_and_resume_only_on_it(scored):
-    changes = {"keep_base_model": True, "save_strategy": "steps", "save_steps": 2}
+    changes = {"save_strategy": "steps", "save_steps": 2}
     expected = log_probs(trained("run", changed_in_memory("merged"), ADAPTERS["lora"](), **changes).model)
     torch.testing.assert_close(scored("run/checkpoint-2"), expected)
     extra = {"peft_config": ADAPTERS["lora"]()}
@@ -217,20 +227,26 @@ def test_the_base_stays_the_commit_that_was_trained_on(scored, tmp_path, monkeyp
     assert json.loads(Path("run/adapter_config.json").read_text())["revision"] == str(int(branch == "main")) * 40
 
 
-@pytest.mark.parametrize(("rate", "lost"), [(1e-5, True), (0.05, False)])
-def test_the_loss_from_a_half_precision_export_is_measured(caplog, rate, lost):
-    AutoModelForCausalLM.from_pretrained(save_base("wide"), dtype="bfloat16").save_pretrained("base")
-    trained("run", "base", ADAPTERS["lora"](), learning_rate=rate)
-    with warnings.catch_warnings(record=True) as caught, caplog.at_level("INFO", "trl_zvp"):
-        warnings.simplefilter("always")
-        export_model("run", "half", dtype="bfloat16")
-    warned = " ".join(str(each.message) for each in caught if each.category is ZVPWarning)
-    said = float((warned or caplog.text).split("log-probabilities by ")[1].split("%")[0]) / 100
-    load = lambda name: AutoModelForCausalLM.from_pretrained(name, dtype="float32")  # noqa: E731
-    adapted = log_probs(PeftModel.from_pretrained(load("base"), "run"))
-    share = (log_probs(load("half")) - adapted).norm() / (log_probs(load("base")) - adapted).norm()
-    assert f"by {said:.0%} of the adapter's own effect" in Path("half/README.md").read_text()
-    assert (bool(warned), said > 0.5) == (lost, lost) and said == pytest.approx(float(share), rel=0.3, abs=0.01)
+@pytest.mark.parametrize(
+    ("kind", "stored"), [("lora", "bfloat16"), ("lora", "float16"), ("own head", "bfloat16"), ("full", "bfloat16")]
+)
+def test_an_export_in_half_precision_keeps_a_small_update(kind, stored):
+    def flat(model):
+        return torch.cat([weight.detach().flatten() for _, weight in sorted(model.state_dict().items())]).double()
+
+    def load(name):
+        return AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+
+    AutoModelForCausalLM.from_pretrained(save_base("wide", hidden_size=256), dtype=stored).save_pretrained("base")
+    trained("run", "base", ADAPTERS[kind]() if kind != "full" else None, learning_rate=2e-5)
+    exact = load("run") if kind == "full" else PeftModel.from_pretrained(load("base"), "run").merge_and_unload()
+    start = flat(load("base"))
+    update = flat(exact) - start
+    export_model("run", "half", dtype=stored if kind == "full" else None)
+    assert {weight.dtype for weight in load_file("half/model.safetensors").values()} == {getattr(torch, stored)}
+    nearest = flat(exact).to(getattr(torch, stored))
+    kept, by_nearest = ((weights - start) @ update / (update @ update) for weights in (flat(load("half")), nearest))
+    assert 0.85 < kept < 1.15 and by_nearest < 0.7
 
 
 @pytest.mark.parametrize("given", [{"eos_token_id": [1, 40]}, None])

@@ -13,6 +13,7 @@ from trl_zvp.store.saved_models import model_file, weights_digest
 from trl_zvp.trainers.description import input_digests, training_record
 
 _HELD_OUT = ("eval_dataset_name", "dataset_test_split", "max_eval_problems", "overwrite", "pass_rates")
+_THROUGH_THE_DATA = ("train_on_held_out", "damaged_latex", "options_count_from")
 # A file or folder may move, as long as its content stays.
 PATHS = {"dataset_name": "the data", "model_name_or_path": "the starting model"}
 
@@ -26,7 +27,9 @@ def recipe_record(assembly: Assembly) -> RunRecord:
     config = model_file(name, "adapter_config.json", revision) or model_file(name, "config.json", revision)
     # In the Hub's cache, a file lies in the folder of its commit.
     weights = weights_digest(name) or (config and config.parent.name)
-    return training_record(settings, assembly.task, method, assembly.train_dataset, weights).without(*_HELD_OUT)
+    return training_record(settings, assembly.task, method, assembly.train_dataset, weights).without(
+        *_HELD_OUT, *_THROUGH_THE_DATA
+    )
 
 
 def describe(assembly: Assembly) -> Record:

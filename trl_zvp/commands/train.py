@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import shlex
 import shutil
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,7 +30,17 @@ from trl_zvp.trainers.presets import MonitoredGRPOTrainer
 logger = logging.getLogger(__name__)
 
 # The beginnings of the settings that a checkpoint's optimiser and weights bring with them.
-_IN_CHECKPOINT = ("learning_rate", "weight_decay", "adam_", "optim", "use_peft", "lora_r", "lora_target", "use_dora")
+_IN_CHECKPOINT = (
+    "learning_rate",
+    "weight_decay",
+    "adam_",
+    "optim",
+    "use_peft",
+    "lora_r",
+    "lora_target",
+    "use_dora",
+    "sft_",
+)
 _RECORDS = (files.RUN, files.CARD, files.TASK, files.HELD_OUT)
 _WRITTEN = (*MODEL_FILES, *(file.name for file in _RECORDS), "README.md", "trainer_state.json", "training_args.bin")
 _REPLACE = "Use another output_dir, or pass --overwrite true to replace it"
@@ -76,7 +86,8 @@ def train(recipe: Recipe) -> MonitoredGRPOTrainer:
         if replace and args.should_save:
             _clear(run)
         length = RunRecord({name: getattr(args, name) for name in LENGTH})
-        _train_and_save(trainer, plan.record | length, checkpoint)
+        with closing(trainer):
+            _train_and_save(trainer, plan.record | length, checkpoint)
     if args.should_log:
         _conclude(trainer)
     return trainer
@@ -97,6 +108,7 @@ def _plan(recipe: Recipe, origin: Path | None) -> _Plan:
     stored = command_record(origin) if origin else None
     if origin and (began := stored or trainer_record(origin)):
         defaults.keep_stored_defaults(recipe.args, began.settings)
+        recipe.task.recipe_version = recipe.task.recipe_version or began.settings.get("recipe_version")
     assembly = Assembly(recipe)
     record = recipe_record(assembly)
     return _Plan(assembly, record, stored.differences(record) if stored else {})
@@ -157,7 +169,8 @@ def _train_and_save(trainer: MonitoredGRPOTrainer, record: RunRecord, checkpoint
     args, run = trainer.args, Path(trainer.args.output_dir)
     if args.should_save:
         COMMAND.write(run, record.as_json() | {"finished": None})
-    logger.info("Method: %s.%s", trainer.method, f" Resuming from {checkpoint}." if checkpoint else "")
+    if checkpoint:
+        logger.info("Resuming from %s.", checkpoint)
     args.eval_on_start |= trainer.eval_dataset is not None and checkpoint is None
     trainer.train(resume_from_checkpoint=str(checkpoint) if checkpoint else None)
     logs = (log for log in trainer.state.log_history if log["step"] == trainer.state.global_step)

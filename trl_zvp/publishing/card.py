@@ -2,12 +2,16 @@
 
 import html
 import re
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import ModelCard
+from huggingface_hub import ModelCard, metadata_load
 
 from trl_zvp.choices import METHODS, Method
+from trl_zvp.store.files import CARD
+from trl_zvp.store.saved_models import model_file
 
 NO_REPOSITORY = "path/to/this/folder"
 _HUB_ID = re.compile(r"(?:\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
@@ -31,17 +35,17 @@ def describe(method: Method) -> tuple[str, dict[str, Any] | None, list[str]]:
     """The method's name, the paper of its first part that has one, and its tags."""
     rule = Method(method.advantage_rule).parts[0].name
     extras = [part.name for part in method.parts if part.name and part.name != rule]
-    extras += ["an advantage rule of its own"] * (len(method.parts) < len(method))
-    name = (
-        "GRESO" if method == METHODS["greso"] else " with ".join(filter(None, [rule or "GRPO", " and ".join(extras)]))
-    )
-    arxiv = next((part.arxiv for part in method.parts if part.arxiv), None)
-    paper = arxiv and {"id": arxiv, "title": _TITLES.get(arxiv, f"arXiv {arxiv}"), "citation": _CITATIONS.get(arxiv)}
-    return (
-        name,
-        paper or None,
-        ["trl", "grpo", *(part.name.lower().replace(" ", "-") for part in method.parts if part.name)],
-    )
+    if len(method.parts) < len(method):
+        extras.append("an advantage rule of its own")
+    name = rule or "GRPO"
+    if method == METHODS["greso"]:
+        name = "GRESO"
+    elif extras:
+        name += f" with {' and '.join(extras)}"
+    paper = None
+    if arxiv := next((part.arxiv for part in method.parts if part.arxiv), None):
+        paper = {"id": arxiv, "title": _TITLES.get(arxiv, f"arXiv {arxiv}"), "citation": _CITATIONS.get(arxiv)}
+    return name, paper, ["trl", "grpo", *(part.name.lower().replace(" ", "-") for part in method.parts if part.name)]
 
 
 def blank() -> ModelCard:
@@ -53,7 +57,28 @@ def is_blank(card: ModelCard) -> bool:
     return card.text.count("[More Information Needed]") > 10
 
 
-def add_training(card: ModelCard, facts: dict[str, Any], method: str, settings: dict[str, Any]) -> None:
+def is_foreign(folder: Path) -> bool:
+    """Whether the folder has a README.md that no trainer wrote."""
+    if CARD.exists(folder) or not (folder / "README.md").is_file():
+        return False
+    text = (folder / "README.md").read_text(encoding="utf-8", errors="replace")
+    return "generated_from_trainer" not in text and "[More Information Needed]" not in text
+
+
+def licence_of(model: str, revision: str | None) -> dict[str, object]:
+    """What the card of a local or Hub model says of its licence."""
+    with suppress(Exception):  # the Hub may be out of reach, and a card may hold anything
+        metadata = metadata_load(model_file(model, "README.md", revision) or "") or {}
+        return {key: metadata[key] for key in ("license", "license_name", "license_link") if metadata.get(key)}
+    return {}
+
+
+def set_licence(card: ModelCard, licence: Mapping[str, object]) -> None:
+    for key, value in licence.items():
+        card.data[key] = value
+
+
+def add_training(card: ModelCard, facts: Mapping[str, str], method: str, settings: Mapping[str, object]) -> None:
     """List the facts of the run, and the method's settings. Of a path, only the file's name is told."""
     set_section(card, "### Training", table(["what", "value"], [[k, as_text(v)] for k, v in facts.items()]))
     rows = [[f"`{name}`", as_text(Path(str(value)).name)] for name, value in settings.items() if value is not None]
@@ -74,6 +99,7 @@ def hub_id(name: str) -> str | None:
 
 def address(card: ModelCard, repo_id: str | None, name: str) -> None:
     """Make the heading, the quick start and the base model true for where the card is going."""
+    card.data.pop("licence")  # TRL fills it with a placeholder, and the Hub reads "license"
     base = card.data.get("base_model")
     if isinstance(base, str):
         card.data["base_model"] = public = hub_id(base)

@@ -9,8 +9,10 @@ from typing import Any
 
 import torch
 from huggingface_hub import ModelCard
+from transformers import TrainingArguments
 
 from trl_zvp.publishing.card import hub_id
+from trl_zvp.redaction import without_secrets
 from trl_zvp.store.files import SETUP, read_json
 from trl_zvp.store.saved_models import MODEL_FILES, weights_folder
 
@@ -52,16 +54,23 @@ def checkpoint_files(folder: Path) -> Files:
     return {path.relative_to(folder).as_posix(): _without_paths(path) for path in kept}
 
 
-def pickled_arguments(args: Any) -> bytes:
-    """`training_args.bin`, with each absolute path cut to its last part."""
+def storable_arguments(args: TrainingArguments) -> TrainingArguments:
+    """The Trainer pickles its arguments into `training_args.bin`. A setting that is left out has its default there."""
+    storable = copy.copy(args)
+    storable.__dict__ = without_secrets(vars(args))
+    return storable
 
-    def cut(value: Any) -> Any:
+
+def pickled_arguments(args: TrainingArguments) -> bytes:
+    """`training_args.bin` for the Hub, with each absolute path cut to its last part."""
+
+    def cut(value: object) -> Any:
         if isinstance(value, dict):
             return {key: cut(item) for key, item in value.items()}
         return Path(value).name if isinstance(value, str | os.PathLike) and os.path.isabs(value) else value
 
-    public = copy.copy(args)
-    public.__dict__ = cut(vars(args))
+    public = storable_arguments(args)
+    public.__dict__ = cut(vars(public))
     torch.save(public, buffer := io.BytesIO())
     return buffer.getvalue()
 

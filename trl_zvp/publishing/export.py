@@ -2,118 +2,123 @@
 
 import logging
 import os
-import warnings
+import shlex
 from pathlib import Path
-from typing import Any
 
 import torch
 from huggingface_hub import ModelCard
-from transformers import BitsAndBytesConfig
+from transformers import BitsAndBytesConfig, PreTrainedModel
 
-from trl_zvp.errors import InputError, ZVPWarning, require_choice
+from trl_zvp.errors import InputError, require_choice
 from trl_zvp.publishing import card, scores, usage
-from trl_zvp.store.fingerprint import fingerprint_of, fixed_tokens, log_probabilities
-from trl_zvp.store.folders import owning
-from trl_zvp.store.loading import SavedModel
-from trl_zvp.store.saved_models import model_file, weight_files
-from trl_zvp.store.setup import write_setup
+from trl_zvp.publishing.merging import merge, round_weights
+from trl_zvp.store.files import CARD
+from trl_zvp.store.fingerprint import departure, fingerprint_of
+from trl_zvp.store.folders import drafting, owning
+from trl_zvp.store.loading import SavedModel, architecture_name
+from trl_zvp.store.saved_models import MODEL_FILES, model_file
+from trl_zvp.store.setup import Setup, write_setup
 
 logger = logging.getLogger(__name__)
+
+_DTYPES = ("float32", "bfloat16", "float16")
 
 
 def export_model(
     run: str | os.PathLike[str],
     output_dir: str | os.PathLike[str],
     *,
-    dtype: str = "float32",
+    dtype: str | None = None,
     trust_remote_code: bool = False,
     base_model: str | os.PathLike[str] | None = None,
 ) -> Path:
     """Write the adapter in `run`, merged into its base model, to `output_dir`, and return that folder.
 
-    A QLoRA adapter is merged into the 4-bit weights that it was trained on. A `dtype` of half precision rounds away
-    much of a small adapter, and the loss is measured and reported. `base_model` says where the base is, if it moved.
+    A QLoRA adapter is merged into the 4-bit weights that it was trained on. `dtype` is by default the precision in
+    which the base is stored; given one, a full model is exported too. `base_model` says where the base is, if it moved.
     """
-    require_choice("dtype", dtype, ("float32", "bfloat16", "float16"))
-    saved, folder = (
-        SavedModel(os.fspath(run), None, trust_remote_code, os.fspath(base_model or "") or None),
-        Path(output_dir),
-    )
-    if saved.base is None:
-        raise InputError(f"{saved.name} is a full model, which transformers and vLLM load as it is.")
-    if weight_files(folder):
-        raise InputError(f"{folder} already holds a model. Use another output_dir.")
-    setup, tokenizer = saved.setup, saved.tokenizer()
-    options = {"device_map": "cpu", "dtype": setup.get("dtype", "float32")}
-    if setup.get("quantization"):
-        options["quantization_config"] = BitsAndBytesConfig.from_dict(setup["quantization"])
-    with owning(folder), torch.no_grad():
-        merged, loss = _merged(saved.load(in_float32=True, **options), saved.name, fixed_tokens(tokenizer), dtype)
-        is_chat = isinstance(setup.get("task", {}).get("template"), list)
-        merged.generation_config.eos_token_id = saved.end_tokens(tokenizer, is_chat)
-        merged.generation_config.pad_token_id = tokenizer.pad_token_id
-        merged.save_pretrained(folder)
-        tokenizer.save_pretrained(folder)
-        if setup:
-            own = {"quantization": None, "base": None, "adapter": None, "dtype": dtype}
-            write_setup(folder, setup | own | {"behaviour": fingerprint_of(merged, tokenizer)})
-    note = "These weights are an adapter merged into its base model."
-    if loss is not None:
-        said = f"Rounding to {dtype} moves the log-probabilities by {loss:.0%} of the adapter's own effect on them."
-        note += f" {said}"
-        if loss > 0.05:
-            warnings.warn(f"{said} Export in float32 to keep all of the training.", ZVPWarning, stacklevel=2)
-        else:
-            logger.info(said)
-    _write_card(saved, folder, dtype, note)
+    saved, folder = SavedModel(os.fspath(run), None, trust_remote_code, os.fspath(base_model or "")), Path(output_dir)
+    if dtype is None:
+        if saved.base is None:
+            raise InputError(
+                f"{saved.name} is a full model, which transformers and vLLM load as it is. For a copy in half "
+                "precision, give --dtype bfloat16."
+            )
+        dtype = _stored_dtype(saved)
+    require_choice("dtype", dtype, _DTYPES)
+    with owning(folder, [*MODEL_FILES, "README.md", CARD.name, "_command.json"]), drafting(folder) as draft:
+        model, tokenizer = _plain_model(saved, dtype), saved.tokenizer()
+        is_chat = isinstance(saved.setup.get("task", {}).get("template"), list)
+        model.generation_config.eos_token_id = saved.end_tokens(tokenizer, is_chat)
+        model.generation_config.pad_token_id = tokenizer.pad_token_id
+        model.save_pretrained(draft)
+        if hasattr(model.config, "vision_config") and saved.has_processor:
+            saved.processor().save_pretrained(draft)
+        tokenizer.save_pretrained(draft)
+        setup = saved.setup.copy()
+        setup["quantization"] = setup["base"] = setup["adapter"] = None
+        setup["dtype"], setup["architecture"] = dtype, architecture_name(model)
+        if saved.setup:
+            setup["behaviour"] = fingerprint_of(model, tokenizer)
+            write_setup(draft, setup)
+        _write_card(saved, draft, folder.resolve().name, setup, tokenizer.bos_token)
+    place = shlex.quote(str(folder))
+    logger.info("Wrote %s in %s.\nNext, publish it: trl-zvp push %s --hub_model_id USER/NAME", folder, dtype, place)
     return folder
 
 
-def _merged(model: Any, name: str, ids: list[int], dtype: str) -> tuple[Any, float | None]:
-    """The plain model in `dtype`, and the error from that rounding as a share of what the adapter does."""
+def _stored_dtype(saved: SavedModel) -> str:
+    config = saved.config()
+    dtype = str(config.dtype or config.get_text_config().dtype).removeprefix("torch.")
+    return dtype if dtype in _DTYPES else "float32"
+
+
+def _plain_model(saved: SavedModel, dtype: str) -> PreTrainedModel:
+    """The base is loaded as in training, or in `dtype` where that loses nothing and saves memory."""
+    target, quantization = getattr(torch, dtype), saved.setup.get("quantization")
+    loaded = saved.setup.get("dtype", "float32")
+    if loaded == "float32" and _stored_dtype(saved) == dtype and not quantization:
+        loaded = dtype
+    options = {"quantization_config": BitsAndBytesConfig.from_dict(quantization)} if quantization else {}
+    dense = torch.float32 if target == torch.float32 else getattr(torch, loaded)
+    model = saved.load(dense_dtype=dense, device_map="cpu", dtype=loaded, **options)
+    if saved.base is None:
+        round_weights(model, target)
+        return model
     if model.active_peft_config.is_prompt_learning:
         raise InputError(
-            f"{name} holds learned prompt tokens, which can't be merged into weights. Publish it as it is."
+            f"{saved.name} holds learned prompt tokens, which can't be merged into weights. Publish it as it is."
         )
-    trained = log_probabilities(model, ids)
-    with model.disable_adapter():
-        untrained = log_probabilities(model, ids)
-
-    def distance(other: torch.Tensor) -> float:
-        return float((trained.exp() * (other - trained).square()).sum(dim=1).mean().sqrt())
-
-    # A change of the embeddings must not reach a head that shares them.
-    seen = set()
-    for module in model.modules():
-        if isinstance(weight := module._parameters.get("weight"), torch.nn.Parameter):
-            module.weight = torch.nn.Parameter(weight.clone(), requires_grad=False) if weight in seen else weight
-            seen.add(weight)
-    was_tied = model.config.get_text_config().tie_word_embeddings
-    model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
-    merged = model.merge_and_unload(safe_merge=True)
-    embeddings, head = merged.get_input_embeddings(), merged.get_output_embeddings()
-    is_tied = bool(was_tied) and embeddings.weight.equal(head.weight)
-    merged.config.tie_word_embeddings = merged.config.get_text_config().tie_word_embeddings = is_tied
-    head.weight = embeddings.weight if is_tied else head.weight
-    if not (gap := distance(log_probabilities(merged, ids))) < 1e-3:
-        raise InputError(f"Merged, {name} would change its log-probabilities by {gap:.3f} nats. Nothing was written.")
-    if dtype == "float32":
-        return merged, None
-    for parameter in merged.parameters():  # rounded, but still computed in float32
-        parameter.copy_(parameter.to(getattr(torch, dtype)))
-    loss = distance(log_probabilities(merged, ids)) / distance(untrained) if distance(untrained) else None
-    return merged.to(getattr(torch, dtype)), loss
+    trained = fingerprint_of(model, saved.tokenizer())
+    # PEFT has rounded the layers that were trained whole to the precision of the base.
+    for name, weight in model.named_parameters():
+        if "modules_to_save" in name or "trainable_tokens" in name:
+            weight.data = weight.data.float()
+    model.load_adapter(saved.adapter_folder, model.active_adapter, torch_device="cpu")
+    merged = merge(model, target)
+    if how := departure(merged, trained):
+        raise InputError(f"Merged, {saved.name} is another model: {how}. Nothing was written.")
+    return merged
 
 
-def _write_card(saved: SavedModel, folder: Path, dtype: str, note: str) -> None:
+def _write_card(saved: SavedModel, folder: Path, name: str, setup: Setup, bos_token: str | None) -> None:
     """From the adapter's card. An earlier release left PEFT's blank form in a checkpoint, and its own in the run."""
-    readmes = [model_file(saved.name, "README.md"), *[Path(saved.name, "../README.md")] * ("checkpoint-" in saved.name)]
+    readmes = [model_file(saved.name, "README.md")]
+    if "checkpoint-" in saved.name:
+        readmes.append(Path(saved.name, "../README.md"))
     cards = (ModelCard.load(path) for path in readmes if path and path.is_file())
     model_card = next((each for each in cards if not card.is_blank(each)), None) or card.blank()
     model_card.data["library_name"] = "transformers"
-    usage.describe_use(model_card, saved.setup | {"base": None, "quantization": None, "dtype": dtype})
-    card.set_section(model_card, "### Export", note)
-    card.address(model_card, None, folder.resolve().name)
-    run = Path(saved.name) if Path(saved.name).is_dir() else None
+    usage.describe_use(model_card, setup, bos_token)
+    note = "These weights are an adapter merged into its base model." if saved.base else ""
+    if setup["dtype"] != "float32":
+        note += f" They were rounded to {setup['dtype']} stochastically, which keeps small updates."
+    card.set_section(model_card, "### Export", note.strip())
+    if saved.base:
+        card.set_licence(model_card, card.licence_of(saved.base.name, saved.base.revision))
+    card.address(model_card, None, name)
+    earlier = scores.of_folder(Path(saved.name)) if Path(saved.name).is_dir() else []
     mark = "These scores are the adapter's, from before it was merged into these weights."
-    scores.publish(model_card, folder, [score._replace(note=mark) for score in scores.of_folder(run)] if run else [])
+    if saved.base is None:
+        mark = "These scores are from before the weights were rounded."
+    scores.publish(model_card, folder, [score._replace(note=mark) for score in earlier])

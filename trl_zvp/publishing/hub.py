@@ -1,42 +1,35 @@
 """Publishing on the Hugging Face Hub."""
 
+import fnmatch
+import json
+import logging
+import shlex
 import shutil
 import tempfile
+import time
 import warnings
+from concurrent.futures import Future
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, Self
 
-from huggingface_hub import CommitOperationAdd, HfApi, ModelCard, get_token
+from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete, HfApi, ModelCard, get_token
+from huggingface_hub.errors import OfflineModeIsEnabled
 from huggingface_hub.utils import validate_repo_id
 
 from trl_zvp.errors import InputError, ZVPWarning
 from trl_zvp.publishing import card, scores
 from trl_zvp.publishing.contents import Files, model_files
-from trl_zvp.store.saved_models import weight_files
+from trl_zvp.store.saved_models import MODEL_FILES, weight_files
+
+logger = logging.getLogger(__name__)
+
+_PAUSES = (2, 10, 30)  # seconds before each further try of a commit
 
 
 def require_token(token: str | None) -> None:
     """Raise unless a token is given, or the Hub client has one."""
     if not (token or get_token()):
         raise InputError("Pushing to the Hub needs a token with write access. Run `hf auth login`, or set HF_TOKEN.")
-
-
-class _Secret(str):
-    """A token that is pickled as `None`, and copied as itself."""
-
-    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return type(None), ()
-
-    def __deepcopy__(self, memo: object) -> Self:
-        return self
-
-
-def keep_tokens_out_of_pickles(args: Any) -> None:
-    """The Trainer pickles its arguments into `training_args.bin`, and uploads that file."""
-    if args.hub_token:
-        args.hub_token = _Secret(args.hub_token)
-    if isinstance((args.model_init_kwargs or {}).get("token"), str):
-        args.model_init_kwargs["token"] = _Secret(args.model_init_kwargs["token"])
 
 
 def require_private(repo_id: str, token: str | None) -> None:
@@ -48,22 +41,63 @@ def require_private(repo_id: str, token: str | None) -> None:
         )
 
 
-def upload(files: Files, repo_id: str, token: str | None, blocking: bool = True, **commit: Any) -> Any:
-    """List the files, and commit them. In the background that takes copies, as training may delete the originals."""
+def upload(files: Files, repo_id: str, token: str | None, message: str, revision: str | None = None) -> CommitInfo:
+    """Make these files the repository's model. A failure that may pass is tried again."""
     _announce(files, f"Uploading to {repo_id}")
-    stage = None
-    if not blocking:
-        beside = next(source for source in files.values() if isinstance(source, Path)).parents[1]
-        stage = tempfile.TemporaryDirectory(prefix="_upload", dir=beside)
-        files = {
-            name: Path(shutil.copy(source, Path(stage.name, str(number)))) if isinstance(source, Path) else source
-            for number, (name, source) in enumerate(files.items())
-        }
-    operations = [CommitOperationAdd(name, source) for name, source in files.items()]
-    result = HfApi(token=token).create_commit(repo_id, operations, run_as_future=not blocking, **commit)  # type: ignore[call-overload]
-    if stage:
-        result.add_done_callback(lambda _: stage.cleanup())
-    return result
+    if (config := files.get("adapter_config.json")) and _base_of(config) == repo_id:
+        raise InputError(f"{repo_id} is this adapter's base model, which the adapter would replace. Use another name.")
+    for pause in _PAUSES:
+        try:
+            return _commit(files, repo_id, token, message, revision)
+        except Exception as error:
+            if not _may_pass(error):
+                raise
+            logger.warning("The upload failed (%s). Trying again in %d seconds.", type(error).__name__, pause)
+            time.sleep(pause)
+    return _commit(files, repo_id, token, message, revision)
+
+
+def upload_in_background(
+    files: Files, repo_id: str, token: str | None, message: str, revision: str | None
+) -> Future[CommitInfo]:
+    """From copies, since training may delete the originals."""
+    beside = next(source for source in files.values() if isinstance(source, Path)).parents[1]
+    stage, copies = tempfile.TemporaryDirectory(prefix="_upload", dir=beside), dict(files)
+    for number, (name, source) in enumerate(files.items()):
+        if isinstance(source, Path):
+            copies[name] = Path(shutil.copy(source, Path(stage.name, str(number))))
+    job = HfApi().run_as_future(upload, copies, repo_id, token, message, revision)
+    job.add_done_callback(lambda _: stage.cleanup())
+    return job
+
+
+def _base_of(config: Path | bytes) -> str | None:
+    return json.loads(config if isinstance(config, bytes) else config.read_bytes())["base_model_name_or_path"]
+
+
+def _commit(files: Files, repo_id: str, token: str | None, message: str, revision: str | None) -> CommitInfo:
+    """What is left of an earlier model goes: transformers would apply an old adapter to the merged weights again."""
+    api, present = HfApi(token=token), []
+    with suppress(OfflineModeIsEnabled):  # the commit says so
+        present = api.list_repo_files(repo_id, revision=revision)
+    stale = {
+        name
+        for pattern in MODEL_FILES
+        for name in fnmatch.filter(present, pattern)
+        if name.count("/") == pattern.count("/")
+    }
+    operations = [
+        *(CommitOperationDelete(name) for name in sorted(stale - files.keys())),
+        *(CommitOperationAdd(name, source) for name, source in files.items()),
+    ]
+    return api.create_commit(repo_id, operations, commit_message=message, revision=revision)
+
+
+def _may_pass(error: Exception) -> bool:
+    """A busy server, another commit at the same time, or a broken connection in whichever library the client uses."""
+    status = getattr(getattr(error, "response", None), "status_code", 0)
+    is_disconnected = any(kind.__name__ == "TransportError" for kind in type(error).__mro__)
+    return status in (408, 409, 412, 429) or status >= 500 or is_disconnected
 
 
 def _announce(files: Files, heading: str) -> None:
@@ -71,7 +105,7 @@ def _announce(files: Files, heading: str) -> None:
         name: len(source) if isinstance(source, bytes) else source.stat().st_size for name, source in files.items()
     }
     print(f"{heading}:", *(f"  {name} ({size:,} bytes)" for name, size in sizes.items()), sep="\n")
-    if isinstance(adapter := files.get("adapter_config.json"), bytes) and b'name_or_path": null' in adapter:
+    if (config := files.get("adapter_config.json")) and _base_of(config) is None:
         message = "The adapter's base model isn't on the Hub, so others can't load it. `trl-zvp export` merges the two."
         warnings.warn(message, ZVPWarning, stacklevel=3)
 
@@ -100,5 +134,13 @@ def push_run(
     card.address(model_card, hub_model_id, hub_model_id.rpartition("/")[2])
     if dry_run:
         _announce(model_files(run, model_card), f"A push would upload to {hub_model_id}")
+        logger.info("Nothing was uploaded. Next, run this again without --dry_run.")
         return "nothing, as this was a dry run"
-    return upload(model_files(run, model_card), hub_model_id, token, commit_message="Upload the model").commit_url
+    url = upload(model_files(run, model_card), hub_model_id, token, "Upload the model").commit_url
+    if any(path.name.startswith("adapter_") for path in weight_files(run)):
+        logger.info(
+            "Pushed %s\nNext, merge it to serve it: trl-zvp export %s --output_dir merged", url, shlex.quote(str(run))
+        )
+    else:
+        logger.info("Pushed %s\nNext, serve it: vllm serve %s", url, hub_model_id)
+    return url

@@ -48,15 +48,16 @@ class StoredFile:
         return data
 
 
+# Where an upgrade is `dict`, the reader does it: `RunRecord.from_json`, or `read_setup` from the files beside it.
 RUN = StoredFile("_run.json", (upgrades.first_run,))
-COMMAND = StoredFile("_command.json", (upgrades.first_command, dict))  # `RunRecord.from_json` reads version 2
+COMMAND = StoredFile("_command.json", (upgrades.first_command, dict))
 CARD = StoredFile("_card.json")
-SETUP = StoredFile("training_setup.json", (dict,))  # `read_setup` completes version 1 from the next two
+SETUP = StoredFile("training_setup.json", (dict,))
 TASK = StoredFile("_task.json")
 TEMPLATE = StoredFile("prompt_template.json")
 ROLLOUT_STATE = StoredFile("rollout_state.json")
-EVAL_SETTINGS = StoredFile("eval_settings.json")  # its version is that of samples.jsonl too
-RESULTS = StoredFile("results.json")
+EVAL_SETTINGS = StoredFile("eval_settings.json", (dict,))  # its version is that of samples.jsonl too
+RESULTS = StoredFile("results.json", (dict,))
 HELD_OUT = StoredFile("held_out.json")
 SCORE = StoredFile("_score.json")
 CLOCK = StoredFile("_clock.json")

@@ -6,20 +6,29 @@ import warnings
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import torch
+import transformers
 from huggingface_hub import snapshot_download
 from peft import PeftModel
 from safetensors import safe_open
-from transformers import AutoConfig, AutoProcessor, AutoTokenizer, PreTrainedTokenizerBase, ProcessorMixin
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoProcessor,
+    AutoTokenizer,
+    PretrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+    ProcessorMixin,
+)
 from trl.trainer.utils import create_model_from_path
 
 from trl_zvp.errors import InputError, ZVPWarning
 from trl_zvp.store.files import Record, read_json
-from trl_zvp.store.fingerprint import departure
+from trl_zvp.store.fingerprint import departure, is_quantised
 from trl_zvp.store.saved_models import KEPT_BASE, model_file, require_model, weights_folder
-from trl_zvp.store.setup import read_setup
+from trl_zvp.store.setup import Setup, read_setup
 
 _EMBEDDINGS = re.compile(r"\.(embed_tokens|wte|embed_in|word_embeddings|lm_head)(\.base_layer)?\.weight$")
 _SAY_WHERE = "Say where it is with --base_model, or with base_model= in Python."
@@ -43,7 +52,7 @@ class SavedModel:
         return model_file(self.name, name, self.revision)
 
     @cached_property
-    def setup(self) -> Record:
+    def setup(self) -> Setup:
         return read_setup(self.name, self.revision)
 
     @cached_property
@@ -56,10 +65,14 @@ class SavedModel:
         if self.base_model:
             return SavedModel(self.base_model, None, self.trust_remote_code)
         if about.get("in_memory") and not about["kept"]:
-            raise InputError(f"The base model of {self.name} existed only in the memory of its script. {_SAY_WHERE}")
+            raise InputError(
+                f"The base model of {self.name} existed only in the memory of its script, which didn't keep it. Build "
+                f"it again and save it. {_SAY_WHERE}"
+            )
         places = [local.get("base"), name and Path(local.get("folder", "."), name), name]
-        if about.get("kept"):
-            places = [Path(self.name, KEPT_BASE), Path(self.name, "..", KEPT_BASE), local.get("base")]
+        if kept := about.get("kept"):
+            kept = KEPT_BASE if kept is True else Path(kept).name
+            places = [Path(self.name, kept), Path(self.name, "..", kept), local.get("base")]
         # A record from an earlier release doesn't say whether the name is that of a folder.
         for place in places if about.get("is_local", True) else ():
             if place and Path(place, "config.json").is_file():
@@ -88,23 +101,31 @@ class SavedModel:
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         return tokenizer
 
+    @property
+    def _has_own_processor(self) -> bool:
+        return bool(self._file("processor_config.json") or self._file("preprocessor_config.json"))
+
+    @property
+    def has_processor(self) -> bool:
+        return self._has_own_processor or bool(self.base and self.base.has_processor)
+
     def processor(self) -> ProcessorMixin:
         """For data with images. Its own, or the base model's for an adapter that was saved without one."""
-        if not (self._file("processor_config.json") or self._file("preprocessor_config.json")):
-            if self.base:
-                return self.base.processor()
+        if not self.has_processor:
             raise InputError(
                 f"The data has images, and {self.name} reads only text. Use a vision-language model, or remove that "
                 "column."
             )
+        if self.base and not self._has_own_processor:
+            return self.base.processor()
         processor = AutoProcessor.from_pretrained(self.name, padding_side="left", **self._options)
         processor.tokenizer.pad_token = processor.tokenizer.pad_token or processor.tokenizer.eos_token
         return processor
 
-    def config(self) -> Any:
+    def config(self) -> PretrainedConfig:
         return self.base.config() if self.base else AutoConfig.from_pretrained(self.name, **self._options)
 
-    def end_tokens(self, tokenizer: Any, chat: bool) -> list[int]:
+    def end_tokens(self, tokenizer: PreTrainedTokenizerBase, chat: bool) -> list[int]:
         """Those that training stopped at, or would: the tokenizer's, the model's, and the chat template's."""
         if recorded := self.setup.get("task", {}).get("end_tokens"):
             return recorded
@@ -112,36 +133,60 @@ class SavedModel:
         own = next((read_json(file).get("eos_token_id") for file in files if file), None)
         ids = [tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])]
         if chat:
-            turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "\N{SECTION SIGN}"}]
-            ending = tokenizer.apply_chat_template(turns, tokenize=False).rpartition("\N{SECTION SIGN}")[2]
-            ids += set(tokenizer.encode(ending, add_special_tokens=False)[:1]) & tokenizer.added_tokens_decoder.keys()
+            ids.append(end_of_turn_token(tokenizer))
         return list(dict.fromkeys(token for token in ids if token is not None))
+
+    @cached_property
+    def _adapter_shapes(self) -> dict[str, list[int]]:
+        if (path := self._file("adapter_model.safetensors")) is None:
+            return {}
+        with safe_open(path, "pt") as file:
+            return {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118  # it is no mapping
 
     def saved_vocabulary(self) -> int | None:
         """The rows of the embeddings that were saved with an adapter, if any were."""
-        if (path := self._file("adapter_model.safetensors")) is None:
-            return None
-        with safe_open(path, "pt") as file:
-            return next((file.get_slice(name).get_shape()[0] for name in filter(_EMBEDDINGS.search, file.keys())), None)
+        return next((shape[0] for name, shape in self._adapter_shapes.items() if _EMBEDDINGS.search(name)), None)
 
-    def load(self, trainable: bool = False, in_float32: bool = False, **options: Any) -> Any:
+    @property
+    def fits_only_the_text_model(self) -> bool:
+        """Whether this adapter names its layers as in the text part of a larger checkpoint, loaded by itself."""
+        is_composite = self.base and hasattr(self.config(), "text_config")
+        names = [name for name in self._adapter_shapes if ".layers." in name]
+        return bool(is_composite and names and all(name.startswith("base_model.model.model.layers.") for name in names))
+
+    def _architecture(self) -> type | None:
+        """The class that an adapter was trained with. `None` stands for the one that the checkpoint's config names."""
+        recorded = getattr(transformers, self.setup.get("architecture") or "", None) if self.base else None
+        if isinstance(recorded, type) and issubclass(recorded, PreTrainedModel):
+            return recorded
+        return AutoModelForCausalLM if self.fits_only_the_text_model else None
+
+    def load(
+        self, trainable: bool = False, dense_dtype: torch.dtype | None = None, **options: object
+    ) -> PreTrainedModel | PeftModel:
         """The model, or the adapter on its base, checked against the fingerprint that training left.
 
-        `in_float32` widens the weights after they are loaded, and quantised, as `options` say.
+        With `dense_dtype`, the weights are dequantised or widened to it, after they are loaded as `options` say.
         """
         weights = self.base or self
-        model = create_model_from_path(weights.name, **options | weights._options)
+        model = create_model_from_path(weights.name, self._architecture(), **options | weights._options)
         keep_4_bit_layout(model)
-        dequantised = in_float32 and getattr(model, "quantization_method", None) is not None
-        if in_float32:
-            model = (model.dequantize(torch.float32) if dequantised else model).float()
+        dequantised = dense_dtype is not None and is_quantised(model)
+        if dequantised:
+            model = model.dequantize(dense_dtype)
+        if dense_dtype == torch.float32:
+            model = model.float()
         if self.base:
             # Tokens may have been added for the adapter. Its file then holds the embeddings, or only their new rows.
             rows = model.get_input_embeddings().num_embeddings
             if (size := self.saved_vocabulary() or max(len(self.tokenizer()), rows)) != rows:
                 model.resize_token_embeddings(size, mean_resizing=False)
             model = self._with_adapter(model, trainable)
-        if how := departure(model, self.setup.get("behaviour"), dequantised):
+        # Other kinds of attention, such as FlashAttention, take only half precision.
+        needs_autocast = model.dtype == torch.float32 and model.config._attn_implementation not in ("eager", "sdpa")
+        with torch.autocast(model.device.type, torch.bfloat16, enabled=needs_autocast):
+            how = departure(model, self.setup.get("behaviour"), dequantised)
+        if how:
             if self.base:
                 raise InputError(
                     f"On the base model {self.base.name}, the adapter {self.name} is not the model that was trained: "
@@ -150,18 +195,34 @@ class SavedModel:
             warnings.warn(f"{self.name} is not the model that its training saved: {how}.", ZVPWarning, stacklevel=2)
         return model
 
-    def _with_adapter(self, base: Any, trainable: bool) -> Any:
+    def _with_adapter(self, base: PreTrainedModel, trainable: bool) -> PeftModel:
         assert self.base
         try:
-            model = PeftModel.from_pretrained(base, self.adapter_folder, is_trainable=trainable)
-        except (RuntimeError, ValueError) as error:  # layers of other names or sizes
+            model = PeftModel.from_pretrained(
+                base, self.adapter_folder, is_trainable=trainable, strict_adapter_check="error"
+            )
+        except (RuntimeError, ValueError) as error:  # weights that would go unused, or layers of other sizes
             cause = " ".join(str(error).split())[:200]
             raise InputError(f"{self.name} doesn't fit the base model {self.base.name}: {cause}") from error
         model.active_peft_config.revision = self.base.revision
         return model
 
 
-def keep_4_bit_layout(model: Any) -> None:
+def end_of_turn_token(tokenizer: PreTrainedTokenizerBase) -> int | None:
+    """The special token with which the chat template closes a response, if it has one."""
+    turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "\N{SECTION SIGN}"}]
+    ending = tokenizer.apply_chat_template(turns, tokenize=False).rpartition("\N{SECTION SIGN}")[2]
+    ids = tokenizer.encode(ending, add_special_tokens=False)
+    return ids[0] if ids and ids[0] in tokenizer.added_tokens_decoder else None
+
+
+def architecture_name(model: PreTrainedModel) -> str | None:
+    """`None` unless transformers has the model's class. FSDP puts its name before that of the class."""
+    name = type(model).__name__.removeprefix("FSDP")
+    return name if model.config.__module__.startswith("transformers.models.") and hasattr(transformers, name) else None
+
+
+def keep_4_bit_layout(model: torch.nn.Module) -> None:
     """On a CPU with AVX-512 BF16, bitsandbytes would repack the weights for good at their first use in eval mode.
 
     Repacked layers pass no gradient back, round differently, and fail on narrow matrices.

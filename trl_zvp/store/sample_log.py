@@ -12,7 +12,6 @@ from trl_zvp.store.folders import write_text
 from trl_zvp.store.record import RunRecord
 from trl_zvp.store.sampling import Sampling
 
-EARLIER_SETTINGS: dict[str, Any] = {"rewards": ["math_reward"]}
 # Scores differ for reasons other than the model when one of these does.
 _DECISIVE = (
     *Sampling.__dataclass_fields__,
@@ -45,8 +44,6 @@ class SampleLog:
     """
 
     def __init__(self, folder: Path, record: RunRecord, benchmarks: dict[str, dict[str, Any]]) -> None:
-        if isinstance(record, dict):  # until eval hands over a record
-            record = RunRecord.from_json({"settings": json.loads(json.dumps(record))})
         self._path = folder / "samples.jsonl"
         self.samples: dict[str, dict[int, list[dict[str, Any]]]] = defaultdict(dict)
         self.benchmarks = benchmarks

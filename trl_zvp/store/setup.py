@@ -9,19 +9,47 @@ import json
 import secrets
 from contextlib import suppress
 from pathlib import Path
+from typing import TypedDict, cast
 
 from huggingface_hub import constants
 
 from trl_zvp.store import upgrades
 from trl_zvp.store.files import COMMAND, RUN, SETUP, TASK, TEMPLATE, Record, StoredFile
+from trl_zvp.store.fingerprint import Fingerprint
 from trl_zvp.store.saved_models import model_file
+
+
+class BaseRecord(TypedDict, total=False):
+    """Where an adapter's base model is."""
+
+    is_local: bool
+    in_memory: bool  # no files held its weights when it was trained on
+    kept: str | bool  # the folder in the run in which it was saved then
+    resized_to: int | None  # the rows of its embeddings, if its files have another number
+    revision: str | None
+
+
+class Setup(TypedDict, total=False):
+    """A run of an earlier release has only some of these, and a model that we didn't train has none."""
+
+    update: int
+    state: Record  # as much of the trainer's as a reward may read
+    architecture: str | None  # the class that was trained
+    dtype: str
+    quantization: Record | None
+    adapter: str | None  # its name, unless that is "default"
+    base: BaseRecord | None
+    sampling: Record
+    task: Record  # these two are from `Task.record`
+    local: Record
+    behaviour: Fingerprint | None
 
 
 def _key_file() -> Path:
     return Path(constants.HF_HOME, "trl-zvp", "signing_key")
 
 
-def _signature(local: Record) -> str | None:
+def _signature(local: object) -> str | None:
     with suppress(OSError):
         return hmac.new(_key_file().read_bytes(), json.dumps(local, sort_keys=True).encode(), "sha256").hexdigest()
     return None
@@ -33,19 +61,17 @@ def _signed(model: str, local: Record | None, signature: str | None) -> Record:
     return local if local and signature and not downloaded and signature == _signature(local) else {}
 
 
-def write_setup(folder: Path, setup: Record) -> None:
+def write_setup(folder: Path, setup: Setup) -> None:
     with suppress(OSError):  # the key exists, or can't: then `eval` asks for the rewards
         _key_file().parent.mkdir(parents=True, exist_ok=True)
         _key_file().touch(0o600, exist_ok=False)
         _key_file().write_bytes(secrets.token_bytes())
-    setup = json.loads(json.dumps(setup, default=str))
-    SETUP.write(folder, setup | {"signature": _signature(setup["local"])})
-    for replaced in (TEMPLATE, TASK):
-        (folder / replaced.name).unlink(missing_ok=True)
+    plain = json.loads(json.dumps(setup, default=str))
+    SETUP.write(folder, plain | {"signature": _signature(plain["local"])})
 
 
-def read_setup(model: str, revision: str | None = None) -> Record:
-    """The record of a local or Hub model, whichever release trained it. Parts that it didn't store are absent."""
+def read_setup(model: str, revision: str | None = None) -> Setup:
+    """The record of a local or Hub model, whichever release trained it."""
 
     def stored(file: StoredFile) -> Record:
         path = model_file(model, file.name, revision)
@@ -53,11 +79,12 @@ def read_setup(model: str, revision: str | None = None) -> Record:
 
     setup = stored(SETUP)
     if "task" in setup:
-        return setup | {"local": _signed(model, setup.get("local"), setup.pop("signature", None))}
+        setup["local"] = _signed(model, setup.get("local"), setup.pop("signature", None))
+        return cast(Setup, setup)
     folder = Path(model)
     run = folder.parent if folder.name.startswith("checkpoint-") else folder
     task, command, trained = (
         file.read(place) if file.exists(place) else {} for file, place in ((TASK, folder), (COMMAND, run), (RUN, run))
     )
     local = _signed(model, task.get("task"), task.get("signature"))
-    return dict(upgrades.setup_from_four_files(setup, stored(TEMPLATE), local, command, trained))
+    return cast(Setup, upgrades.setup_from_four_files(setup, stored(TEMPLATE), local, command, trained))

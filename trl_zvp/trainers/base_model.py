@@ -1,21 +1,26 @@
 """An adapter is saved without its base model, so that base must be one that can be loaded again."""
 
 import contextlib
+import itertools
 import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 from unittest.mock import patch
 
 import torch
+from peft import PeftModel
 from peft.utils.save_and_load import get_base_model_state_dict
 from safetensors import safe_open
+from transformers import PretrainedConfig
 
 from trl_zvp.errors import InputError
 from trl_zvp.publishing.card import hub_id
-from trl_zvp.store.files import Record, read_json
+from trl_zvp.store.files import read_json
+from trl_zvp.store.folders import drafting
 from trl_zvp.store.saved_models import KEPT_BASE, model_file
+from trl_zvp.store.setup import BaseRecord
 
 _ROWS = 8  # of each weight. Training and merging change all rows, so a few are enough to compare
 
@@ -27,9 +32,10 @@ class Base:
     name: str
     revision: str | None
     in_memory: bool
+    rows: int | None = None  # of the embeddings in its files
 
     @classmethod
-    def of(cls, model: Any, revision: str | None) -> Self:
+    def of(cls, model: PeftModel, revision: str | None) -> Self:
         """For a PEFT model. A branch is pinned to its commit, since it may move."""
         adapter, name = model.active_peft_config, model.get_base_model().config.name_or_path
         revision, config = adapter.revision or revision, None
@@ -41,24 +47,39 @@ class Base:
         # These move a part of the base's weights into the adapter, and do so again when it is loaded.
         is_split = re.match("pissa|olora|corda|loftq", str(getattr(adapter, "init_lora_weights", "")))
         name = (revision and hub_id(name)) or os.path.abspath(name)
-        return cls(name, revision, not is_split and _differs(model, config.parent))
+        rows = read_json(config).get("text_config", read_json(config)).get("vocab_size")
+        return cls(name, revision, not is_split and _differs(model, config.parent), rows)
 
-    def record(self, model: Any, folder: Path, keep: bool) -> tuple[Record, str]:
+    def record(self, model: PeftModel, folder: Path, keep: bool) -> tuple[BaseRecord, str]:
         """What to store with the adapter, and its base's place. With `keep`, a base in memory is saved in `folder`."""
-        adapter, place, kept = model.active_peft_config, self.name, keep and self.in_memory
+        adapter, rows = model.active_peft_config, model.config.get_text_config().vocab_size
+        if keep and self.in_memory:
+            place = _keep(model, folder.absolute())
+            adapter.base_model_name_or_path, adapter.revision = str(place), None
+            return BaseRecord(is_local=True, in_memory=True, kept=place.name), str(place)
         adapter.base_model_name_or_path = self.name if self.revision else model.get_base_model().config.name_or_path
         adapter.revision = self.revision
-        if kept:
-            place = str((folder / KEPT_BASE).absolute())
-            adapter.base_model_name_or_path, adapter.revision = place, None
-            if not Path(place, "config.json").is_file() or _differs(model, Path(place)):
-                base, weights = model.get_base_model(), get_base_model_state_dict(model)
-                with patch.object(base, "state_dict", lambda: weights):  # a quantised model ignores one passed in
-                    base.save_pretrained(place)
-        return {"is_local": os.path.isabs(place), "in_memory": self.in_memory, "kept": kept}, place
+        record = BaseRecord(is_local=os.path.isabs(self.name), in_memory=self.in_memory, kept=False)
+        record["resized_to"] = rows if self.rows not in (None, rows) else None
+        return record, self.name
 
 
-def _differs(model: Any, folder: Path) -> bool:
+def _keep(model: PeftModel, run: Path) -> Path:
+    """Save the base once. A folder that holds anything else, such as the user's own model, is passed over."""
+    for number in itertools.count(1):
+        place = run / (KEPT_BASE if number == 1 else f"{KEPT_BASE}-{number}")
+        if (place / "config.json").is_file() and any(place.glob("*.safetensors")) and not _differs(model, place):
+            break
+        if not place.exists():
+            base, weights = model.get_base_model(), get_base_model_state_dict(model)
+            # A quantised model ignores a state_dict that is passed in.
+            with drafting(run) as draft, patch.object(base, "state_dict", return_value=weights):
+                base.save_pretrained(draft / place.name)
+            break
+    return place
+
+
+def _differs(model: PeftModel, folder: Path) -> bool:
     """Compares the weights that have the same name in the model and in its files, without loading those whole."""
     base, weights = model.get_base_model(), get_base_model_state_dict(model)
     index = folder / "model.safetensors.index.json"
@@ -66,14 +87,16 @@ def _differs(model: Any, folder: Path) -> bool:
     for path in filter(Path.is_file, (folder / name for name in sorted(files))):
         with safe_open(path, "pt") as file:
             for name in file.keys():  # noqa: SIM118  # it is no mapping
-                ours, stored = weights.get(name, weights.get(f"{base.base_model_prefix}.{name}")), file.get_slice(name)
-                is_whole = type(ours) is torch.Tensor and ours.numel() and not ours.is_meta  # and no process's shard
-                if is_whole and stored.get_shape() and not _is_copy(ours, stored[:_ROWS], base.config):
+                names = name, f"{base.base_model_prefix}.{name}", name.replace("language_model.", "")
+                ours, stored = next((weights[each] for each in names if each in weights), None), file.get_slice(name)
+                if type(ours) is not torch.Tensor or not ours.numel() or ours.is_meta:  # or one process's shard
+                    continue
+                if stored.get_shape() and not _is_copy(ours, stored[:_ROWS], base.config):
                     return True
     return False
 
 
-def _is_copy(ours: Any, rows: torch.Tensor, config: Any) -> bool:
+def _is_copy(ours: torch.Tensor, rows: torch.Tensor, config: PretrainedConfig) -> bool:
     """Whether `ours` begins with `rows`, as loading them in some precision would give them."""
     if not rows.is_floating_point() or rows.dtype.itemsize == 1 or ours.dtype == torch.int8:
         return True

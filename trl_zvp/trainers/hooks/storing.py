@@ -1,29 +1,35 @@
 """What a trainer leaves for others: checkpoints, the run's records, the model card and the upload."""
 
+import warnings
 from collections.abc import Sized
+from concurrent.futures import Future
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
 from accelerate.utils import is_peft_model
-from huggingface_hub import ModelCard
+from huggingface_hub import CommitInfo, ModelCard
+from torch import Tensor, nn
 from transformers.utils import PushInProgress
 from trl import GRPOTrainer, is_conversational
 
 from trl_zvp.choices import Method
 from trl_zvp.config import LENGTH
 from trl_zvp.data.templates import infer_template
+from trl_zvp.errors import ZVPWarning
 from trl_zvp.patching import patched
 from trl_zvp.publishing import card, contents, hub, scores, usage
 from trl_zvp.redaction import without_secrets
-from trl_zvp.store.files import RUN, Record
-from trl_zvp.store.fingerprint import fingerprint_of
-from trl_zvp.store.folders import naming_a_full_disk
+from trl_zvp.store.files import CARD, RUN, TASK, TEMPLATE
+from trl_zvp.store.fingerprint import Fingerprint, fingerprint_of
+from trl_zvp.store.folders import drafting, naming_a_full_disk
+from trl_zvp.store.loading import architecture_name
 from trl_zvp.store.record import RunRecord
 from trl_zvp.store.sampling import Sampling
 from trl_zvp.store.saved_models import weights_digest
-from trl_zvp.store.setup import write_setup
+from trl_zvp.store.setup import Setup, write_setup
 from trl_zvp.task import SETTINGS, Code, Task
 from trl_zvp.trainers.base_model import Base
 from trl_zvp.trainers.description import data_digest, training_record
@@ -35,7 +41,7 @@ class StoringHooks(ResumingHooks):
 
     choices: Method
     code: list[Code]
-    push_in_progress: Any
+    push_in_progress: PushInProgress | None
 
     def name_method(self) -> None:
         """Set what TRL's model card says of the method."""
@@ -110,47 +116,80 @@ class StoringHooks(ResumingHooks):
         return self.advantages.stats[True].samples(self.text_tokenizer)
 
     def write_run_record(self) -> None:
+        run = Path(self.args.output_dir)
         # A finished run that is resumed trains on nothing, and keeps the record that it has.
-        run, samples = Path(self.args.output_dir), self.token_samples()
-        if self.args.should_save and (self.tracker.has_sampled or not RUN.exists(run)):
-            earlier = RUN.read(run).get("alarms", {}) if self.tracker.is_resumed and RUN.exists(run) else {}
-            length = {name: getattr(self.args, name) for name in LENGTH}
-            record = {"method": self.choices.name, "settings": self.args.settings_of(self.choices), "samples": samples}
-            record |= {"held_out": self._held_out_digests, "sampling": asdict(Sampling.of(vars(self.args)))}
-            record = without_secrets(record | {"samples": None}) | {"samples": samples}
-            record["record"] = (self.run_record | RunRecord(length)).as_json()
-            RUN.write(run, record | {"setup": self.setup | length, "alarms": self.tracker.alarms.fired | earlier})
-
-    def _setup_record(self) -> Record:
-        is_quantised = getattr(self.model, "quantization_method", None) == "bitsandbytes"
-        adapter = self.model.active_adapter if self.base else None
-        task, local = self.trained_task.record()
-        return {
-            "update": self._update,
-            "state": {name: getattr(self.state, name) for name in ("max_steps", "epoch", "num_train_epochs")},
-            "dtype": str(self.model.get_input_embeddings().weight.dtype).removeprefix("torch."),
-            "quantization": self.model.config.to_dict()["quantization_config"] if is_quantised else None,
-            "adapter": None if adapter == "default" else adapter,
-            "base": self.base is not None or None,
-            "sampling": asdict(Sampling.of(vars(self.args))) | {"use_vllm": self.use_vllm},
-            "task": task,
-            "local": local,
+        if not self.args.should_save or (RUN.exists(run) and not self.tracker.has_sampled):
+            return
+        earlier = RUN.read(run).get("alarms", {}) if self.tracker.is_resumed and RUN.exists(run) else {}
+        length = {name: getattr(self.args, name) for name in LENGTH}
+        content = {
+            "method": self.choices.name,
+            "settings": without_secrets(self.args.settings_of(self.choices)),
+            "record": (self.run_record | RunRecord(length)).as_json(),
+            "setup": self.setup | length,
+            "held_out": self._held_out_digests,
+            "sampling": asdict(Sampling.of(vars(self.args))),
+            "alarms": self.tracker.alarms.fired | earlier,
+            "samples": self.token_samples(),
         }
+        RUN.write(run, content)
 
-    def _save(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
-        folder, run = Path(output_dir or self.args.output_dir), Path(self.args.output_dir)
-        hub.keep_tokens_out_of_pickles(self.args)
-        with naming_a_full_disk(folder):
-            if self.args.should_save:
-                setup = self._setup_record()
-                setup["behaviour"] = None if self._is_sharded else fingerprint_of(self.model, self.text_tokenizer)
-                if self.base:
-                    keep, place = self.args.keep_base_model, run if folder.parent == run else folder
-                    setup["base"], setup["local"]["base"] = self.base.record(self.model, place, keep)
-                write_setup(folder, setup)
-            super()._save(output_dir, *args, **kwargs)
+    def _setup(self, folder: Path) -> Setup:
+        """For the model as it is saved in `folder`. That may save an adapter's base."""
+        is_quantised = getattr(self.model, "quantization_method", None) == "bitsandbytes"
+        task, local = self.trained_task.record()
+        setup = Setup(
+            update=self._update,
+            state={name: getattr(self.state, name) for name in ("max_steps", "epoch", "num_train_epochs")},
+            architecture=architecture_name(self.model.get_base_model() if self.base else self.model),
+            dtype=str(self._frozen_dtype).removeprefix("torch."),
+            quantization=self.model.config.to_dict()["quantization_config"] if is_quantised else None,
+            adapter=None,
+            base=None,
+            sampling=asdict(Sampling.of(vars(self.args))) | {"use_vllm": self.use_vllm},
+            task=task,
+            local=local,
+        )
+        if self.base:
+            run = Path(self.args.output_dir)
+            place = run if folder.parent == run else folder  # checkpoints share one base
+            setup["base"], local["base"] = self.base.record(self.model, place, self.args.keep_base_model)
+            if self.model.active_adapter != "default":
+                setup["adapter"] = self.model.active_adapter
+        return setup
 
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+    @property
+    def _frozen_dtype(self) -> torch.dtype:
+        """Embeddings that are trained beside an adapter may be wider than the rest of its base."""
+        embeddings = self.model.get_input_embeddings()
+        return getattr(embeddings, "original_module", embeddings).weight.dtype
+
+    def _fingerprint(self) -> Fingerprint | None:
+        if self.is_sharded:
+            return None
+        try:
+            with self.accelerator.autocast():
+                return fingerprint_of(self.model, self.text_tokenizer)
+        except Exception as error:  # the weights matter more than this check on them
+            message = f"The model is saved without a fingerprint, so loading it can't be checked: {error!r:.200}"
+            warnings.warn(message, ZVPWarning, stacklevel=2)
+            return None
+
+    def _save(self, output_dir: str | None = None, state_dict: dict[str, Tensor] | None = None) -> None:
+        if not self.args.should_save:  # this process may still have shards to send
+            return super()._save(output_dir, state_dict)
+        folder = Path(output_dir or self.args.output_dir)
+        setup = self._setup(folder)
+        setup["behaviour"] = self._fingerprint()
+        with drafting(folder) as draft, patched(self, args=contents.storable_arguments(self.args)):
+            write_setup(draft, setup)
+            super()._save(str(draft), state_dict)
+            if (folder / "README.md").exists():  # PEFT writes a blank card
+                (draft / "README.md").unlink(missing_ok=True)
+        for replaced in (TEMPLATE, TASK):
+            (folder / replaced.name).unlink(missing_ok=True)
+
+    def _save_checkpoint(self, model: nn.Module, trial: object) -> None:
         with naming_a_full_disk(Path(self.args.output_dir)):
             self.write_run_record()
             super()._save_checkpoint(model, trial)
@@ -158,24 +197,39 @@ class StoringHooks(ResumingHooks):
     def _logged_scores(self) -> list[scores.Score]:
         return scores.logged(self.state.log_history, self._update, Sampling.of(vars(self.args)))
 
-    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
-        super().create_model_card(*args, **kwargs)
-        if not self.is_world_process_zero():
-            return
-        run, setup = Path(self.args.output_dir), self._setup_record()
-        model_card, data = ModelCard.load(run / "README.md"), self.train_dataset
-        weights = zip(self.reward_func_names, setup["task"]["settings"]["reward_weights"], strict=True)
+    @cached_property
+    def _licence(self) -> dict[str, object]:
+        name = self.model.config.name_or_path
+        return card.licence_of(name, (self.args.model_init_kwargs or {}).get("revision")) if name else {}
+
+    def _facts(self) -> dict[str, str]:
+        task, data = self.trained_task.record()[0], self.train_dataset
+        size = f"{len(data):,} problems" if isinstance(data, Sized) else None
+        weights = zip(self.reward_func_names, task["settings"]["reward_weights"], strict=True)
         facts = {
-            "data": ", ".join(
-                filter(None, [setup["task"]["data"], isinstance(data, Sized) and f"{len(data):,} problems"])
-            ),
-            "rewards": ", ".join(name + f" (weight {weight:g})" * (weight != 1) for name, weight in weights),
+            "data": ", ".join(part for part in (task["data"], size) if part),
+            "rewards": ", ".join(name if weight == 1 else f"{name} (weight {weight:g})" for name, weight in weights),
             "learning rate": f"{self.args.learning_rate:g}, {self.args.to_dict()['lr_scheduler_type']}",
             "updates": f"{self._update:,}",
             "responses a batch": f"{self.args.generation_batch_size:,}, in groups of {self.num_generations}",
         }
-        card.add_training(model_card, facts, self._name, self.args.settings_of(self.choices))
-        usage.describe_use(model_card, setup)
+        for log in self.state.log_history:
+            if "sft_steps" in log and not log.get("sft_undone"):
+                facts["supervised stage"] = f"{log['sft_steps']:,} updates on {log['sft_examples']:,} worked responses"
+        return facts
+
+    def create_model_card(self, *args: object, **kwargs: object) -> None:
+        run = Path(self.args.output_dir)
+        if not self.is_world_process_zero():
+            return
+        if card.is_foreign(run):
+            warnings.warn(f"{run / 'README.md'} is your own, so no model card replaces it.", ZVPWarning, stacklevel=2)
+            return
+        super().create_model_card(*args, **kwargs)
+        model_card = ModelCard.load(run / "README.md")
+        card.add_training(model_card, self._facts(), self._name, without_secrets(self.args.settings_of(self.choices)))
+        card.set_licence(model_card, self._licence)
+        usage.describe_use(model_card, self._setup(run), self.text_tokenizer.bos_token)
         if self.base and self.base.in_memory:
             model_card.data["base_model"] = None
         card.address(model_card, self.hub_model_id or self.args.hub_model_id, model_card.data.model_name or run.name)
@@ -189,16 +243,16 @@ class StoringHooks(ResumingHooks):
         if not _internal_call:
             with patched(self.args, output_dir=str(folder)):  # TRL writes it nowhere else
                 self.create_model_card(model_name=Path(self.args.hub_model_id or folder).name)
-        elif self.args.should_save and folder != run and (run / "README.md").is_file():
+        elif self.args.should_save and folder != run and CARD.exists(run):
             scores.publish(ModelCard.load(run / "README.md"), folder, self._logged_scores())
 
-    def save_without_pushing(self, **card_options: Any) -> None:
+    def save_without_pushing(self, **card_options: object) -> None:
         """Save the model and its card in `output_dir`."""
         self.save_model(_internal_call=True)
         name = Path(self.args.hub_model_id or self.args.output_dir).name
         self.create_model_card(**{"model_name": name} | card_options)
 
-    def init_hf_repo(self, token: str | None = None, **kwargs: Any) -> None:
+    def init_hf_repo(self, token: str | None = None, **kwargs: object) -> None:
         super().init_hf_repo(token=token, **kwargs)
         if self.is_world_process_zero() and kwargs.get("private", self.args.hub_private_repo):
             hub.require_private(self.hub_model_id, token or self.args.hub_token)
@@ -210,8 +264,8 @@ class StoringHooks(ResumingHooks):
         token: str | None = None,
         revision: str | None = None,
         private: bool | None = None,
-        **kwargs: Any,
-    ) -> Any:
+        **kwargs: object,
+    ) -> CommitInfo | Future[CommitInfo] | None:
         """Save, then upload the model's own files. The Trainer's method would upload the whole folder."""
         self.callback_handler.on_push_begin(self.args, self.state, self.control)
         self.save_without_pushing(**kwargs)
@@ -223,24 +277,26 @@ class StoringHooks(ResumingHooks):
             self.init_hf_repo(token=token, **{} if private is None else {"private": private})
         self._finish_current_push()
         files, message = self._files(Path(self.args.output_dir)), commit_message or "Upload the model"
-        return hub.upload(files, self.hub_model_id, token, blocking, commit_message=message, revision=revision)
+        upload = hub.upload if blocking else hub.upload_in_background
+        return upload(files, self.hub_model_id, token, message, revision)
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
         """Upload the checkpoint's model in the background, as `hub_strategy` says."""
         args, folder = self.args, Path(checkpoint_folder)
         if not self.is_world_process_zero() or args.hub_strategy == "end":
             return
-        if (busy := self.push_in_progress and not self.push_in_progress.is_done()) and not args.hub_always_push:
+        running = [job for job in self.push_in_progress.jobs if not job.done()] if self.push_in_progress else []
+        if running and not args.hub_always_push:
             return
         self.callback_handler.on_push_begin(args, self.state, self.control)
         files = self._files(folder)
         if prefix := {"checkpoint": "last-checkpoint", "all_checkpoints": folder.name}.get(args.hub_strategy.value):
             files |= {f"{prefix}/{name}": source for name, source in contents.checkpoint_files(folder).items()}
-        options = {"commit_message": f"Update {self.state.global_step}", "revision": args.hub_revision}
-        job = hub.upload(files, self.hub_model_id, args.hub_token, False, **options)
-        self.push_in_progress = PushInProgress([*(self.push_in_progress.jobs if busy else ()), job])
+        message = f"Update {self.state.global_step}"
+        job = hub.upload_in_background(files, self.hub_model_id, args.hub_token, message, args.hub_revision)
+        self.push_in_progress = PushInProgress([*running, job])
 
     def _files(self, folder: Path) -> contents.Files:
         model_card = ModelCard.load(folder / "README.md")
-        card.address(model_card, self.hub_model_id, model_card.data.model_name)
+        card.address(model_card, self.hub_model_id, model_card.data.model_name or folder.name)
         return contents.model_files(folder, model_card) | {"training_args.bin": contents.pickled_arguments(self.args)}
