@@ -71,8 +71,8 @@ def import_function(path: str, role: str) -> Callable[..., Any]:
         raise
     except (ImportError, AttributeError, KeyError, OSError, SyntaxError, TypeError, ValueError) as error:
         raise InputError(
-            f"Can't import the {role} {without_secrets(path)!r} ({type(error).__name__}: {error}). Write module.function or "
-            "file.py:function, or for a factory module.function(name=value)."
+            f"Can't import the {role} {without_secrets(path)!r} ({type(error).__name__}: {error}). Write "
+            "module.function or file.py:function, or for a factory module.function(name=value)."
         ) from error
     if not callable(function):
         raise InputError(f"The {role} {without_secrets(path)!r} is a {type(function).__name__}, not a function.")

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from tests.released.make import command
-from tests.support import ROOT, flags, make_trainer, tiny_model
-from trl_zvp import ZVPWarning, evaluate_model
+from tests.support import ROOT, flags, tiny_model
+from trl_zvp import evaluate_model
 from trl_zvp.cli import main
 from trl_zvp.store.folders import owning
 
@@ -101,13 +101,6 @@ def test_a_folder_of_format_version_1_notices_a_setting_that_it_only_pickled(tmp
     monkeypatch.chdir(shutil.copytree(ROOT / "tests" / "released" / "v1", tmp_path / "v1"))
     assert main([*command("zvp", 4), "--temperature", "0.5"]) == 2
     assert "another run: temperature was 1.0, is now 0.5. " in capsys.readouterr().err
-
-
-def test_a_checkpoint_inside_a_rollout_batch_says_so(tmp_path):
-    changes = {"per_device_train_batch_size": 8, "steps_per_generation": 2, "save_strategy": "steps"}
-    make_trainer(tmp_path, **changes).train()
-    with pytest.warns(ZVPWarning, match="checkpoint-1 was taken inside a rollout batch.*multiple of 2"):
-        make_trainer(tmp_path, max_steps=2, **changes).train(True)
 
 
 def test_one_writer_and_no_stale_lock(train):

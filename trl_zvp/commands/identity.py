@@ -13,7 +13,7 @@ from trl_zvp.store.saved_models import model_file, weights_digest
 from trl_zvp.trainers.description import input_digests, training_record
 
 _HELD_OUT = ("eval_dataset_name", "dataset_test_split", "max_eval_problems", "overwrite", "pass_rates")
-_THROUGH_THE_DATA = ("train_on_held_out", "damaged_latex", "options_count_from")
+_THROUGH_THE_DATA = ("held_out_problems", "train_on_held_out", "damaged_latex", "options_count_from")
 # A file or folder may move, as long as its content stays.
 PATHS = {"dataset_name": "the data", "model_name_or_path": "the starting model"}
 

@@ -18,9 +18,7 @@ logger = logging.getLogger(__name__)
 Stored = Mapping[str, Any]
 
 # What each was before it became a setting.
-_BEFORE_TRAINING = dict.fromkeys(["tools", "environment_factory", "sft_column", "held_out_problems"]) | {
-    "recipe_version": 1
-}
+_BEFORE_TRAINING = dict.fromkeys(["tools", "environment_factory", "sft_column"]) | {"recipe_version": 1}
 _BEFORE_EVALUATION = {
     **dict.fromkeys(["model_revision", "chat_template", "quantization", "base_model", "min_p", "generation_kwargs"]),
     **{"rewards": ["math_reward"], "top_k": 0, "repetition_penalty": 1.0},
