@@ -24,6 +24,8 @@ def grpo_advantages(group, format_weight):
     def total(r):
         if format_weight is None:
             return r.correctness
+        if r.correctness is None and any(other.correctness is not None for other in group):
+            return None
         return (r.correctness or 0.0) + format_weight * r.format
 
     scored = [total(r) for r in group if total(r) is not None]
@@ -35,6 +37,8 @@ def grpo_advantages(group, format_weight):
 
 def rival_advantages(group, rule):
     rewards = [r.correctness for r in group if r.correctness is not None]
+    if rule == "right_only":
+        return [len(rewards) / sum(rewards) if r.correctness else 0.0 for r in group]
     if rule == "ngrpo":
         mean, scale = statistics.mean([*rewards, 1]), statistics.stdev([*rewards, 1])
     else:
@@ -51,7 +55,7 @@ def shaped_term(group, response, entropy, t, s):
     shaping, alpha = s.get("zvp_shaping", "asymmetric"), s.get("zvp_alpha", 0.1)
     if scored[0] > s.get("zvp_reward_threshold", 0.0):
         return alpha * s.get("zvp_positive_weight", 1.0) * (1.0 if shaping == "constant" else entropy[t])
-    last = t + 1 if s.get("zvp_entropy_peak") == "running" else len(entropy)
+    last = t + 1 if s.get("zvp_entropy_peak", "running") == "running" else len(entropy)
     peak = max(entropy[k] for k in range(last) if response.trained[k])
     size = {"asymmetric": peak - entropy[t], "symmetric": entropy[t], "constant": 1.0}[shaping]
     return -alpha * s.get("zvp_negative_weight", 1.0) * size
@@ -68,7 +72,9 @@ def reference_change(model, groups, s, format_weight=None, updates=None, correct
     low, high = 1 - s.get("epsilon", 0.2), 1 + s.get("epsilon_high", s.get("epsilon", 0.2))
     rule, rows = s.get("advantage_rule"), []
     for g in groups:
-        advantages = rival_advantages(g, rule) if rule in ("ngrpo", "maxrl") else grpo_advantages(g, format_weight)
+        advantages = (
+            rival_advantages(g, rule) if rule in ("ngrpo", "maxrl", "right_only") else grpo_advantages(g, format_weight)
+        )
         rows += [(g, r, a) for r, a in zip(g, advantages, strict=True)]
     everything = [r for _, r, _ in rows]
     tokens = sum(sum(r.trained) for r in everything)

@@ -25,7 +25,7 @@ class ZVPWarning(UserWarning):
     """A setting or a sign in training that deserves a look."""
 
 
-def require_choice(name: str, value: object, choices: Collection[str]) -> None:
+def require_choice(name: str, value: object, choices: Collection[object]) -> None:
     """Raise unless `value` is one of `choices`."""
     if value not in list(choices):
         raise InputError(f"{name}={value!r} is not valid. Choose from: {', '.join(map(repr, choices))}.")

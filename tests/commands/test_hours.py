@@ -17,7 +17,8 @@ from trl_zvp.method.gains import Gain
 @pytest.fixture(autouse=True)
 def an_hour_for_each_update(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("trl_zvp.callbacks.budget.time", SimpleNamespace(monotonic=itertools.count(0, 3600).__next__))
+    clock = SimpleNamespace(monotonic=itertools.count(0, 3600).__next__, perf_counter=lambda: 0.0)
+    monkeypatch.setattr("trl_zvp.callbacks.budget.time", clock)
 
 
 @pytest.mark.parametrize(
@@ -53,8 +54,9 @@ def test_the_hours_count_across_calls(model_dir, problem_file, capsys):
     assert updates(3)[0] == 2
     steps, said = updates(3)
     assert steps == 2 and "it is finished" in said
-    steps, said = updates(6)
-    assert steps == 5 and "jumps back up" in said
+    assert updates(6)[0] == 5
+    logs = json.loads(Path("run/trainer_state.json").read_text())["log_history"]
+    assert [log["learning_rate"] for log in logs if "loss" in log] == pytest.approx([0.1, 0.05, 0.01, 0.01, 0.01])
 
 
 @pytest.fixture
@@ -64,7 +66,12 @@ def peaks_at_two(model_dir):
         "def reward(solution, trainer_state, **_):\n    most = [4, 6, 14, 2, 2][trainer_state.global_step]\n"
         "    return [float(int(s) < most) if i % 4 else 0.0 for i, s in enumerate(solution)]\n"
     )
-    changes = {"reward_funcs": "peak.py:reward", "eval_dataset_name": "sums.csv", "max_steps": 4}
+    changes = {
+        "reward_funcs": "peak.py:reward",
+        "eval_dataset_name": "sums.csv",
+        "max_steps": 4,
+        "train_on_held_out": True,
+    }
     return ["train", *flags("run", model_dir, "sums.csv", **changes)]
 
 
@@ -72,7 +79,7 @@ def test_train_ends_by_comparing_with_the_start_also_after_a_resume(peaks_at_two
     assert main([*peaks_at_two, "--max_steps", "1", "--save_strategy", "steps"]) == 0
     assert "from 18.8% at the start to 28.1%: +9.4 points (95% interval -4.3 to +23.0" in capsys.readouterr().err
     assert main([*peaks_at_two, "--max_steps", "2", "--save_strategy", "steps"]) == 0
-    last = capsys.readouterr().err.splitlines()[-2:]
+    last = capsys.readouterr().err.splitlines()[-3:]
     assert (
         "from 18.8% at the start to 65.6%" in last[0]
         and "It beats the starting model" in last[0]

@@ -1,7 +1,6 @@
 """Each advantage rule, on paper and through the trainer against the float64 reference."""
 
 import math
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,7 +16,7 @@ NAN, FIFTH = math.nan, 5**-0.5
 def advantages(rule, rewards, right_above=0):
     group = torch.tensor([rewards], dtype=torch.float32).expand(len(rewards), -1)
     entropy = torch.tensor([1.0, 3.0]).expand(len(rewards), -1)
-    settings = SimpleNamespace(**ZVPConfig.own_settings(ZVPConfig))
+    settings = ZVPConfig(use_cpu=True, zvp_entropy_peak="response")
     signs, grpo = group_signs(group[:1], right_above)[0], torch.full((len(rewards),), 7.0)
     batch = Responses(group[0], group, group > right_above, signs, grpo, entropy, torch.ones_like(entropy), settings)
     return Method(rule).rule(batch).flatten().tolist()
@@ -40,6 +39,10 @@ def advantages(rule, rewards, right_above=0):
         ("maxrl", [1, NAN, 1, 0], [0.5, 0, 0.5, -1]),
         ("maxrl", WRONG, [0] * 4),
         ("maxrl", RIGHT, [0] * 4),
+        ("right_only", [1, 0, 0, 0], [4, 0, 0, 0]),
+        ("right_only", [1, NAN, 1, 0], [1.5, 0, 1.5, 0]),
+        ("right_only", WRONG, [0] * 4),
+        ("right_only", RIGHT, [1] * 4),
     ],
 )
 def test_values_worked_out_on_paper(rule, rewards, expected):
