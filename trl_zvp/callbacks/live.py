@@ -4,7 +4,7 @@ import html
 import time
 from typing import Any
 
-from transformers import TrainerCallback, TrainerState
+from transformers import TrainerCallback, TrainerState, TrainingArguments
 
 
 class LiveCurves(TrainerCallback):
@@ -19,15 +19,15 @@ class LiveCurves(TrainerCallback):
         self._runs: dict[str, list[dict[str, Any]]] = {}
         self._display: Any = None
 
-    def on_train_begin(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
         self._runs[args.run_name or args.output_dir] = state.log_history
         self._display = None  # draw below the cell that is running now
 
-    def on_log(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
+    def on_log(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
         if time.monotonic() - self._drawn_at >= self._seconds:
             self._draw(state)
 
-    def on_train_end(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
+    def on_train_end(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
         self._draw(state)
 
     def _draw(self, state: TrainerState) -> None:

@@ -2,20 +2,26 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from trl_zvp.config import MonitoredGRPOConfig
 from trl_zvp.errors import InputError
 from trl_zvp.method.responses import Responses
+from trl_zvp.trainers.skipping import Batch
 from trl_zvp.trainers.token_stats import ScoredBatch, TokenStats
 
 
 class Advantages:
     """`stats` has what the loss saw, by whether the model was training."""
 
-    def __init__(self, rule: Callable[[Responses], Tensor], args: Any, across_processes: Callable[..., Any]) -> None:
+    def __init__(
+        self,
+        rule: Callable[[Responses], Tensor],
+        args: MonitoredGRPOConfig,
+        across_processes: Callable[[Tensor], Tensor],
+    ) -> None:
         self._rule, self._args, self._across_processes = rule, args, across_processes
         self._title = getattr(rule, "__name__", rule)
         self.stats: dict[bool, TokenStats] = defaultdict(TokenStats)
@@ -25,7 +31,7 @@ class Advantages:
         """Whether the rule has made the promise of `rules.row_wise`."""
         return getattr(self._rule, "row_wise", False) is True
 
-    def __call__(self, inputs: dict[str, Any], entropy: Tensor, training: bool) -> Tensor:
+    def __call__(self, inputs: Batch, entropy: Tensor, training: bool) -> Tensor:
         """For one micro-batch, whose `row` indexes its flattened `rollouts`."""
         batch, kinds = self._responses(inputs, entropy)
         advantages, tokens = self._checked(batch), (inputs["prompt_ids"], inputs["completion_ids"])
@@ -34,7 +40,7 @@ class Advantages:
         self.stats[training].add(scored, self._across_processes)
         return advantages
 
-    def may_be_nonzero(self, inputs: dict[str, Any]) -> list[bool]:
+    def may_be_nonzero(self, inputs: Batch) -> list[bool]:
         """For each row, before any forward pass. What depends on the entropy comes out as NaN, and so counts.
 
         TRL's own advantage is used as it is: where float noise leaves a tie a little, `GRPOTrainer` trains on that.
@@ -43,7 +49,7 @@ class Advantages:
         batch, _ = self._responses(inputs, unknown)
         return ((self._shaped(batch).view(len(unknown), -1) != 0) & (batch.mask != 0)).any(dim=1).tolist()
 
-    def _responses(self, inputs: dict[str, Any], entropy: Tensor) -> tuple[Responses, Tensor]:
+    def _responses(self, inputs: Batch, entropy: Tensor) -> tuple[Responses, Tensor]:
         """The rule's argument, and the kind of each row's group."""
         rollouts, rows, grpo = inputs["rollouts"][0], inputs["row"], inputs["advantages"]
         mask = inputs["completion_mask"] * inputs.get("tool_mask", 1)

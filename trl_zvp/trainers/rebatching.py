@@ -1,14 +1,16 @@
-"""Deal the rows of TRL's micro-batches out anew, without those that are skipped, where no gradient changes."""
+"""Cut TRL's micro-batches anew, without the rows that are skipped, where no gradient changes."""
 
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
+from accelerate import Accelerator
 from accelerate.utils import gather_object, send_to_device
 from torch import Tensor
 from trl.trainer.utils import pad
 
+from trl_zvp.config import MonitoredGRPOConfig
 from trl_zvp.heads.micro_batches import Cut, ResponseSize, chunks, cut_by_tokens
 from trl_zvp.trainers.skipping import BY_ROWS, PADDING, Batch, has_other_inputs, mixes_rows
 
@@ -19,7 +21,7 @@ class Share(NamedTuple):
     rows: list[int]  # on each process. One that has none holds a masked row instead
     weight: float  # brings TRL's loss back to the normaliser of the micro-batch that it did cut
 
-    def collectives(self, accelerator: Any) -> dict[str, Callable[..., Tensor]]:
+    def collectives(self, accelerator: Accelerator) -> dict[str, Callable[..., Tensor]]:
         """`gather` and `reduce` for TRL's metrics, which expect the same number of rows, all real, on each process."""
         if len(self.rows) == 1:
             return {}
@@ -31,13 +33,13 @@ class Share(NamedTuple):
             padded = torch.cat([values, values.new_zeros(max(counts) - len(values), *values.shape[1:])])
             return torch.cat([part[:n] for part, n in zip(gather(padded).chunk(len(counts)), counts, strict=True)])
 
-        def reduce_real(values: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        def reduce_real(values: Tensor, *args: Any, **kwargs: MonitoredGRPOConfig) -> Tensor:
             return reduce(values if self.rows[accelerator.process_index] else torch.zeros_like(values), *args, **kwargs)
 
         return {"gather": gather_real, "reduce": reduce_real}
 
 
-def rebatch(batches: list[Batch], args: Any, packed: bool, by_tokens: bool) -> list[Batch]:
+def rebatch(batches: list[Batch], args: MonitoredGRPOConfig, packed: bool, by_tokens: bool) -> list[Batch]:
     """The micro-batches of a rollout batch. Every process must call this. Each optimiser step keeps its rows.
 
     Packed rows are cut `by_tokens`, or else keep their number and come in the order of their groups.
@@ -49,7 +51,7 @@ def rebatch(batches: list[Batch], args: Any, packed: bool, by_tokens: bool) -> l
     return [batch for span in spans for batch in _rebatch(span, args, packed, by_tokens)]
 
 
-def _rebatch(batches: list[Batch], args: Any, packed: bool, by_tokens: bool) -> list[Batch]:
+def _rebatch(batches: list[Batch], args: MonitoredGRPOConfig, packed: bool, by_tokens: bool) -> list[Batch]:
     own, size, rank = _describe(batches), len(batches[0]["row"]), args.process_index
     as_cut: Cut = [list(turn) for turn in zip(*gather_object([own]), strict=True)]
     rows = [row for turn in as_cut for part in turn for row in part]

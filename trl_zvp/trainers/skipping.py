@@ -8,7 +8,9 @@ import torch
 from accelerate.utils import gather_object
 from packaging.version import Version
 from torch import Tensor, nn
+from trl import GRPOTrainer
 
+from trl_zvp.config import MonitoredGRPOConfig
 from trl_zvp.heads.micro_batches import chunks
 from trl_zvp.method.rollouts import Rollouts
 from trl_zvp.trainers.dropout import drops_out
@@ -32,7 +34,7 @@ def has_other_inputs(batch: Batch) -> bool:
     return not batch.keys() <= {*PADDING, "num_items_in_batch", "row", "rollouts", "runs"}
 
 
-def mixes_rows(args: Any) -> str | None:
+def mixes_rows(args: MonitoredGRPOConfig) -> str | None:
     """Why the loss may not be a weighted sum over rows."""
     if args.loss_type not in _LOSSES:
         return f"loss_type={args.loss_type!r} is unknown to trl-zvp"
@@ -43,26 +45,27 @@ def mixes_rows(args: Any) -> str | None:
     return None
 
 
-def obstacle(trainer: Any, row_wise: bool) -> str | None:
+def obstacle(trainer: GRPOTrainer, row_wise: bool) -> str | None:
     """Why skipping would change the update, or `None`. It is the same on every process."""
-    args, modules = trainer.args, dict(trainer.model.named_modules())
-    reasons = {
-        "skip_zero_advantages is off": not args.skip_zero_advantages,
-        "the advantage rule isn't marked as row-wise, or a subclass changes the batch or the loss": not row_wise,
-        "the KL term gives every row a gradient": trainer.beta != 0,
-        "the mixture of experts has an auxiliary loss": trainer.aux_loss_enabled,
-        "an expert that gets no token would get no optimiser step": any(
-            name.endswith("experts") and isinstance(module, nn.ModuleList | nn.ModuleDict)
-            for name, module in modules.items()
-        ),
-        # Packed tokens already draw other dropout masks than GRPOTrainer's.
-        "dropout or NEFTune would draw other random numbers": not trainer.path.packed
-        and (args.neftune_noise_alpha is not None or drops_out(trainer.model)),
-    }
-    return next(filter(reasons.get, reasons), None) or mixes_rows(args)
+    args = trainer.args
+    if not args.skip_zero_advantages:
+        return "skip_zero_advantages is off"
+    if not row_wise:
+        return "the advantage rule isn't marked as row-wise, or a subclass changes the batch or the loss"
+    if trainer.beta != 0:
+        return "the KL term gives every row a gradient"
+    if trainer.aux_loss_enabled:
+        return "the mixture of experts has an auxiliary loss"
+    for name, module in trainer.model.named_modules():
+        if name.endswith("experts") and isinstance(module, nn.ModuleList | nn.ModuleDict):
+            return "an expert that gets no token would get no optimiser step"
+    # Packed tokens already draw other dropout masks than GRPOTrainer's.
+    if not trainer.path.packed and (args.neftune_noise_alpha is not None or drops_out(trainer.model)):
+        return "dropout or NEFTune would draw other random numbers"
+    return mixes_rows(args)
 
 
-def needs_old_at_once(trainer: Any) -> bool:
+def needs_old_at_once(trainer: GRPOTrainer) -> bool:
     """Older TRLs work out vLLM's correction from the old log-probabilities before they return the batch."""
     corrects = trainer.use_vllm and trainer.vllm_importance_sampling_correction
     return corrects and Version(version("trl")).release < (1, 20)
@@ -94,7 +97,7 @@ class OldLogProbs:
     def is_due(self) -> bool:
         return bool(self._call)
 
-    def put_off(self, model: Any, ids: Tensor, mask: Tensor, width: int, **options: Any) -> tuple[Any, ...]:
+    def put_off(self, model: nn.Module, ids: Tensor, mask: Tensor, width: int, **options: Any) -> tuple[Any, ...]:
         """Takes the place of TRL's method. Given `None`, TRL leaves the key out of its batch."""
         given = {name for name, value in options.items() if value is not None}
         if any(gather_object([self._at_once or not given <= {"batch_size", "sampling_mask"}])):  # such as images

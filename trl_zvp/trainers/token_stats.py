@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from transformers import PreTrainedTokenizerBase
 
 from trl_zvp.method.groups import GroupKind
 
@@ -54,7 +55,7 @@ class TokenStats:
         ratios["advantage/shaped_abs"] = (shaped[right] + shaped[wrong], tokens[right] + tokens[wrong])
         return {name: total / count for name, (total, count) in ratios.items() if count}
 
-    def samples(self, tokenizer: Any, per_kind: int = 2) -> list[dict[str, Any]]:
+    def samples(self, tokenizer: PreTrainedTokenizerBase, per_kind: int = 2) -> list[dict[str, Any]]:
         """The latest responses of each kind, with the text, entropy and advantage of each trained token."""
         found: dict[GroupKind, list[dict[str, Any]]] = {kind: [] for kind in GroupKind}
         for batch in reversed(self._recent):

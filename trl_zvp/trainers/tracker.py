@@ -1,12 +1,15 @@
-"""A trainer's account of its rollouts: their count, their place in the data, and the alarms that they raise."""
+"""Track a trainer's rollouts: their count, their place in the data, and the alarms that they raise."""
 
 from collections.abc import Sequence, Sized
 from dataclasses import replace
 from typing import Any
 
+from datasets import Dataset, IterableDataset
+
 from trl_zvp.callbacks.alarms import Alarms
 from trl_zvp.callbacks.falls import HeldOutScores
 from trl_zvp.choices import CHOICES, Method
+from trl_zvp.config import MonitoredGRPOConfig
 from trl_zvp.method.classifier import GroupClassifier
 from trl_zvp.method.gains import by_problem
 from trl_zvp.method.rollouts import Rollouts
@@ -16,14 +19,16 @@ from trl_zvp.sampling.rounds import Rounds
 class RolloutTracker:
     """`rollouts` and `generated_tokens` count what was sampled for training, on all processes."""
 
-    def __init__(self, method: Method, classifier: GroupClassifier, args: Any, data: Any) -> None:
+    def __init__(
+        self, method: Method, classifier: GroupClassifier, args: MonitoredGRPOConfig, data: Dataset | IterableDataset
+    ) -> None:
         self._method, self._classifier, self._args = method, classifier, args
         self.alarms = Alarms(method, classifier, args)
         self.scores = HeldOutScores()
         self._held_out: list[Rollouts] = []
         self.start(data)
 
-    def start(self, data: Any) -> None:
+    def start(self, data: Dataset | IterableDataset) -> None:
         """Forget an earlier call of `train`."""
         self.rollouts = self.generated_tokens = self.epochs_done = self._batch_cost = 0
         self.is_resumed = self.has_sampled = False
@@ -47,7 +52,7 @@ class RolloutTracker:
         else:
             self._held_out.append(sampled)
 
-    def pop_evaluation(self, data: Any = None) -> Rollouts | None:
+    def pop_evaluation(self, data: object = None) -> Rollouts | None:
         """The groups of the evaluation on `data` that has just ended."""
         batches, self._held_out = self._held_out, []
         if not batches:

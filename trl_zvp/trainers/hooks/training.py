@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 from accelerate.utils import gather_object
+from datasets import Dataset
 from trl import GRPOTrainer
 from trl.models.utils import disable_gradient_checkpointing
-from trl.trainer.utils import nanstd
+from trl.trainer.utils import RepeatSampler, nanstd
 
 from trl_zvp.callbacks.budget import Budget
 from trl_zvp.errors import InputError, SamplingLimitError
@@ -26,6 +27,7 @@ from trl_zvp.trainers.dropout import drops_out
 from trl_zvp.trainers.hooks.replay import as_generated
 from trl_zvp.trainers.hooks.sampling import Examples, SamplingHooks
 from trl_zvp.trainers.rebatching import Share, rebatch
+from trl_zvp.trainers.skipping import Batch
 from trl_zvp.trainers.tracker import RolloutTracker
 
 logger = logging.getLogger(__name__)
@@ -71,7 +73,7 @@ class TrainingHooks(SamplingHooks):
 
     # Rollouts
 
-    def _generate_and_score_completions(self, inputs: Examples) -> dict[str, Any]:
+    def _generate_and_score_completions(self, inputs: Examples) -> Batch:
         if not self.model.training:
             return self._score(inputs)
         if obstacle := skipping.obstacle(self, self._is_row_wise):
@@ -97,13 +99,13 @@ class TrainingHooks(SamplingHooks):
         is_plain = all(getattr(type(self), name) is getattr(kind, name) for name, kind in own.items())
         return is_plain and self.advantages.row_wise
 
-    def _marked(self, batch: dict[str, Any], skips: bool) -> dict[str, Any]:
+    def _marked(self, batch: Batch, skips: bool) -> Batch:
         """The batch, with whether each row `runs` through the model."""
         runs = self.advantages.may_be_nonzero(batch) if skips else [True] * len(batch["row"])
         self.record(skipping.metrics(gather_object(runs), batch["rollouts"][0]))
         return batch | {"runs": runs}
 
-    def _score(self, inputs: Examples, **once_graded: Any) -> dict[str, Any]:
+    def _score(self, inputs: Examples, **once_graded: object) -> Batch:
         """`once_graded` replaces attributes only then, since a rollout function or a reward may use them too."""
         rows = range(self.accelerator.process_index * len(inputs), (self.accelerator.process_index + 1) * len(inputs))
         if self.model.training and self.tracker.rounds:
@@ -118,10 +120,10 @@ class TrainingHooks(SamplingHooks):
         # Lists, which TRL shuffles and splits along with its tensors.
         return batch | {"row": list(rows), "rollouts": [trained] * len(rows)}
 
-    def _score_at_once(self, inputs: Examples, once_graded: dict[str, Any]) -> tuple[dict[str, Any], Rollouts]:
+    def _score_at_once(self, inputs: Examples, once_graded: dict[str, object]) -> tuple[Batch, Rollouts]:
         generate, grade, judged = self._generate, self._calculate_rewards, []
 
-        def sample(prompts: list[Any]) -> Any:
+        def sample(prompts: list[object]) -> Any:
             generated = generate(prompts)
             judged.append(self._judged(inputs, prompts, generated, grade, whole=False))
             stack.enter_context(patched(self, **once_graded))
@@ -135,8 +137,8 @@ class TrainingHooks(SamplingHooks):
         return batch, self.tracker.count(judged[0]) if self.model.training else judged[0]
 
     def _score_in_rounds(
-        self, rounds: Rounds, rows: range, once_graded: dict[str, Any]
-    ) -> tuple[dict[str, Any], Rollouts, Rollouts]:
+        self, rounds: Rounds, rows: range, once_graded: dict[str, object]
+    ) -> tuple[Batch, Rollouts, Rollouts]:
         """Fill the batch, then let TRL score the kept episodes as if it had just generated and graded them."""
         try:
             sampled, groups, metrics = rounds.fill(
@@ -178,11 +180,11 @@ class TrainingHooks(SamplingHooks):
 
     # The update
 
-    def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+    def training_step(self, *args: object, **kwargs: object) -> torch.Tensor:
         with adapters.input_casts(self.model, enabled=not self.accelerator.native_amp):
             return super().training_step(*args, **kwargs)
 
-    def _prepare_inputs(self, generation_batch: Any) -> dict[str, Any]:
+    def _prepare_inputs(self, generation_batch: Examples) -> Batch:
         before = self._buffered_inputs
         with adapters.input_casts(self.model, enabled=True):  # `generate` runs outside autocast
             inputs = super()._prepare_inputs(generation_batch)
@@ -194,7 +196,7 @@ class TrainingHooks(SamplingHooks):
         self._buffered_inputs = rebatch(self._buffered_inputs, self.args, self.path.packed, by_tokens)
         return self._buffered_inputs[self._step % self.args.steps_per_generation]
 
-    def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> torch.Tensor:
+    def _compute_loss(self, model: torch.nn.Module, inputs: Batch) -> torch.Tensor:
         share: Share | None = inputs.get("share")
         if share is None:
             return self._shaped_loss(model, inputs)
@@ -208,13 +210,13 @@ class TrainingHooks(SamplingHooks):
         with patched(self, _metrics={"train": defaultdict(list)}):  # TRL would log a mean over no token as 0
             return self._shaped_loss(model, inputs)
 
-    def _shaped_loss(self, model: Any, inputs: dict[str, Any]) -> torch.Tensor:
+    def _shaped_loss(self, model: torch.nn.Module, inputs: Batch) -> torch.Tensor:
         # A copy, as TRL uses buffered inputs again. The advantages enter it after the forward pass, so a TRL that read
         # them sooner would fail instead of silently training plain GRPO.
         batch, score = dict(inputs), self._get_per_token_logps_and_entropies
         del batch["advantages"]
 
-        def score_and_weigh(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        def score_and_weigh(*args: object, **kwargs: object) -> tuple[Any, ...]:
             outputs = score(*args, **kwargs)
             if "advantages" not in batch:
                 batch["advantages"] = self.advantages(inputs, outputs[1].detach(), self.model.training)
@@ -223,13 +225,15 @@ class TrainingHooks(SamplingHooks):
         with patched(self, _get_per_token_logps_and_entropies=score_and_weigh):
             return super()._compute_loss(model, batch)
 
-    def _get_per_token_logps_and_entropies(self, model: Any, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        bound = self.path.bind(model, with_entropy=kwargs.get("compute_entropy", len(args) > 4))
+    def _get_per_token_logps_and_entropies(
+        self, model: torch.nn.Module, *args: object, **kwargs: object
+    ) -> tuple[Any, ...]:
+        bound = self.path.bind(model, with_entropy=bool(kwargs.get("compute_entropy", len(args) > 4)))
         return super()._get_per_token_logps_and_entropies(bound, *args, **kwargs)
 
     # Epochs
 
-    def _get_train_sampler(self, dataset: Any = None) -> Any:
+    def _get_train_sampler(self, dataset: Dataset | None = None) -> RepeatSampler:
         sampler = super()._get_train_sampler(dataset)
         if len(sampler) == 0:
             raise InputError(
@@ -241,7 +245,7 @@ class TrainingHooks(SamplingHooks):
             next(iter(sampler))
         return sampler
 
-    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+    def _run_epoch(self, *args: object, **kwargs: object) -> None:
         # Resumed at its last step, the Trainer would take one more.
         if self.state.global_step >= self.state.max_steps:
             self.control.should_training_stop = True
