@@ -37,7 +37,8 @@ def shown(outputs, kind):
 
 @pytest.fixture
 def tiny(model_dir, problem_file):
-    return {"MODEL": model_dir, "DATA": {"source": problem_file}, "GROUP": 2, "PROMPTS": 1, "MAX_COMPLETION_LENGTH": 4}
+    batches = {"GROUP": 2, "PROMPTS": 1, "UPDATES_A_BATCH": 2, "MAX_COMPLETION_LENGTH": 4}
+    return {"MODEL": model_dir, "DATA": {"source": problem_file}} | batches
 
 
 def test_swap_train_push(tmp_path, tiny, hub, monkeypatch):
@@ -57,8 +58,10 @@ def test_another_task_takes_an_edit_of_one_cell(tmp_path, tiny):
     (tmp_path / "people.jsonl").write_text("".join(f'{{"prompt": "As JSON: {n}", "age": {n}}}\n' for n in range(8)))
     reward = "\ndef is_even(age, **_):\n    return [float(n % 2 == 0) for n in age]\nREWARDS = [is_even]"
     changes = {"DATA": {"source": "people.jsonl"}, "STEPS": 1, "PROBE_PROBLEMS": 8, "HELD_OUT": 2}
+    changes["SFT_COLUMN"] = "age"
     outputs, _ = run("1_swap_train_push", tmp_path, reward, **tiny | changes)
     assert any(re.search(r"right responses +(33.3|50.0|66.7)%", output.get("text", "")) for output in outputs)
+    assert any("Supervised stage: 16 updates on 6 worked" in output.get("text", "") for output in outputs)
     record = json.loads((tmp_path / "runs" / "swap" / "_run.json").read_text())
     assert re.fullmatch(r"u:As JSON: \d\na:", record["samples"][0]["prompt"])
 

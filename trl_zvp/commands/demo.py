@@ -4,14 +4,13 @@ from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
-from trl_zvp.callbacks.progress import StepLines
 from trl_zvp.config import ZVPConfig
 from trl_zvp.data.arithmetic import arithmetic_problems, last_number_reward
-from trl_zvp.errors import InputError, require_count
-from trl_zvp.store.files import COMMAND, RUN
-from trl_zvp.store.saved_models import require_model, weight_files
+from trl_zvp.errors import require_count
+from trl_zvp.store.files import COMMAND
+from trl_zvp.store.folders import owning, require_absent
+from trl_zvp.store.saved_models import MODEL_FILES, require_model
 from trl_zvp.store.setup import read_setup
-from trl_zvp.store.writing import sole_writer
 from trl_zvp.trainers.presets import ZVPTrainer
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -36,12 +35,10 @@ def run_demo(
     """Train all weights on two-number sums, print what happens, and save the model in `output_dir`."""
     require_count("max_steps", max_steps)
     folder = Path(output_dir)
-    with sole_writer(folder, "train"):
-        settings = RUN.read(folder)["settings"] if RUN.exists(folder) and not COMMAND.exists(folder) else {}
+    with owning(folder):
         rewards = [code["name"] for code in read_setup(output_dir).get("task", {}).get("code", [])]
-        is_a_demo = settings.get("zvp_entropy_peak") == "running" and rewards in ([], [last_number_reward.__name__])
-        if weight_files(folder) and not is_a_demo:
-            raise InputError(f"{folder} holds a model that isn't the demo's. Use another output_dir.")
+        if COMMAND.exists(folder) or rewards != [last_number_reward.__name__]:  # an earlier demo may be replaced
+            require_absent(folder, MODEL_FILES)
         return _demo(output_dir, seed, max_steps, held_out, model_name_or_path)
 
 
@@ -66,7 +63,6 @@ def _demo(output_dir: str, seed: int, max_steps: int, held_out: int, model_name_
     )
     print(f"Training {model_name_or_path} with RL-ZVP on problems such as {train[0]['prompt']!r}.")
     trainer = ZVPTrainer(model_name_or_path, last_number_reward, args, train, test)
-    StepLines.replace_default(trainer)
 
     print(f"Sampling 8 answers to each of {held_out} held-out problems...", flush=True)
     start = trainer.evaluate()
@@ -82,6 +78,7 @@ def _demo(output_dir: str, seed: int, max_steps: int, held_out: int, model_name_
     print(
         f"Held-out accuracy after:  {after:.1%} (before: {before:.1%})\n"
         f"GRPO would have wasted {wasted:.0%} of each batch's tokens, on average: their groups tied.\n"
-        f"The model is saved in {output_dir}. This shows that training works; it is no comparison with GRPO."
+        f"The model is saved in {output_dir}. This shows that training works; it is no comparison with GRPO.\n"
+        "Next: trl-zvp init --model_name_or_path MODEL --dataset_name YOUR_PROBLEMS --output recipe.yaml"
     )
     return DemoResult(before, after, wasted)

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import sys
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from trl import GRPOConfig, GRPOTrainer
 from trl_zvp import defaults
 from trl_zvp.callbacks.budget import OPEN_ENDED, Budget
 from trl_zvp.callbacks.checkpoints import CheckpointTimes, prepare_keep_best
+from trl_zvp.callbacks.console import shorten_output
 from trl_zvp.choices import METHODS
 from trl_zvp.config import MonitoredGRPOConfig
 from trl_zvp.data.templates import Template
@@ -30,7 +31,7 @@ from trl_zvp.trainers import checks, master_weights
 from trl_zvp.trainers.advantages import Advantages
 from trl_zvp.trainers.data_checks import require_fitting_data
 from trl_zvp.trainers.dropout import drops_out, without_dropout
-from trl_zvp.trainers.hooks.storing import StoringHooks
+from trl_zvp.trainers.hooks.supervised import SupervisedHooks
 from trl_zvp.trainers.tracker import RolloutTracker
 
 
@@ -51,7 +52,7 @@ def _given_code(given: dict[str, Any]) -> list[Code]:
     return code + code_of(tools=given.get("tools"), environment_factory=given.get("environment_factory"))
 
 
-class ComposedTrainer(StoringHooks):
+class ComposedTrainer(SupervisedHooks):
     """Takes `GRPOTrainer`'s arguments. `advantage_rule`, `prompt_selection` and `tied_groups` in `args` compose it.
 
     Attributes:
@@ -68,10 +69,10 @@ class ComposedTrainer(StoringHooks):
     def __init__(
         self,
         model: str | PreTrainedModel,
-        reward_funcs: Any = None,
+        reward_funcs: object = None,
         args: GRPOConfig | None = None,
-        *rest: Any,
-        **kwargs: Any,
+        *rest: object,
+        **kwargs: object,
     ) -> None:
         checks.warn_of_untested_versions()
         if args is None:
@@ -108,6 +109,7 @@ class ComposedTrainer(StoringHooks):
             checks.warn_of_conflicts(args)
         self.budget = Budget(self.budget_spent)
         self.add_callback(self.budget)
+        shorten_output(self)
         self.add_callback(CheckpointTimes(self.is_between_batches))
 
     @property
@@ -129,7 +131,7 @@ class ComposedTrainer(StoringHooks):
     def prompt_template(self, template: Template | None) -> None:
         self.task = replace(self.task, template=template)
 
-    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
+    def train(self, resume_from_checkpoint: str | bool | None = None, *args: object, **kwargs: object) -> TrainOutput:
         """Train. `resume_from_checkpoint=True` takes the last whole checkpoint, passing over one that a crash cut."""
         self._follow_given_args()
         if resume_from_checkpoint is True:
@@ -144,7 +146,15 @@ class ComposedTrainer(StoringHooks):
         self.begin_at(Path(resume_from_checkpoint) if isinstance(resume_from_checkpoint, str | Path) else None)
         self._settle(is_resumed=bool(resume_from_checkpoint))
         self.base = self.find_base()  # a script may have changed it since the trainer was built
-        with without_dropout(self.model) if self.args.disable_dropout else nullcontext():
+        with ExitStack() as stack:
+            if self.has_supervised_stage:
+                stack.enter_context(patched(self.args, eval_on_start=False))  # the stage scores the start
+                if resume_from_checkpoint:
+                    self.stage = "sft"
+                elif self.stage == "start":
+                    self.run_supervised_stage()
+            if self.args.disable_dropout:
+                stack.enter_context(without_dropout(self.model))
             output = super().train(resume_from_checkpoint, *args, **kwargs)
         self.write_run_record()
         self.save_state()
@@ -177,7 +187,7 @@ class ComposedTrainer(StoringHooks):
         self._adapter_as_given = {}
 
         if self.is_world_process_zero():
-            correctness = [self.classifier.names[column] for column in self.classifier.columns]
+            correctness = self.classifier.correctness_names
             lines = defaults.describe(args, self.choices, correctness, widened, drops_out(self.model))
             print(*lines, sep="\n", file=sys.stderr, flush=True)
 

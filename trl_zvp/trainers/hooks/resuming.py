@@ -12,10 +12,10 @@ from transformers import TrainerState
 
 from trl_zvp import defaults
 from trl_zvp.errors import InputError
-from trl_zvp.heads.choice import is_partitioned
 from trl_zvp.patching import patched
-from trl_zvp.store.files import CLOCK, ROLLOUT_STATE, RUN
+from trl_zvp.store.files import CLOCK, ROLLOUT_STATE
 from trl_zvp.store.fingerprint import departure
+from trl_zvp.store.record import trainer_record
 from trl_zvp.store.saved_models import weights_folder
 from trl_zvp.store.setup import read_setup
 from trl_zvp.trainers.hooks.held_out import HeldOutHooks
@@ -38,14 +38,9 @@ class ResumingHooks(HeldOutHooks):
             self._resumed = TrainerState.load_from_json(checkpoint / "trainer_state.json")
             self.tracker.epochs_done = int(self._resumed.epoch or 0)
         if ROLLOUT_STATE.exists(checkpoint):  # one from a stock GRPOTrainer has no settings of ours to keep
-            run = RUN.read(checkpoint.parent) if RUN.exists(checkpoint.parent) else {}
-            stored = run.get("settings", {}) | run.get("setup", {}) | ROLLOUT_STATE.read(checkpoint).get("settings", {})
+            record = trainer_record(checkpoint.parent)
+            stored = (record.settings if record else {}) | ROLLOUT_STATE.read(checkpoint).get("settings", {})
             defaults.keep_stored_defaults(self.args, stored)
-
-    @property
-    def _is_sharded(self) -> bool:
-        """One process can't run such a model by itself."""
-        return self.is_fsdp_enabled or is_partitioned(self)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
         """PEFT turns an adapter that it loads into float32, and the run would go on in another precision."""
@@ -80,9 +75,12 @@ class ResumingHooks(HeldOutHooks):
         if "micro_steps" in state:
             self._go_on_from(state["micro_steps"])
         self._find_best_checkpoint(folder.parent)
+        self.weights_changed()
 
-        stored = None if self._is_sharded else read_setup(checkpoint).get("behaviour")
-        if how := departure(self.model, stored):
+        stored = None if self.is_sharded else read_setup(checkpoint).get("behaviour")
+        with self.accelerator.autocast():
+            how = departure(self.model, stored)
+        if how:
             raise InputError(
                 f"With {checkpoint} loaded, this is not the model that was trained: {how}. Resume on the same "
                 "base model."
@@ -98,7 +96,7 @@ class ResumingHooks(HeldOutHooks):
 
     # A stream
 
-    def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
+    def _init_training_state(self, *args: object, **kwargs: object) -> tuple[int, int]:
         """The epoch to resume in, and the micro-batches to skip. The Trainer takes a stream's first pass for all."""
         place = super()._init_training_state(*args, **kwargs)
         stored = self._resumed
@@ -118,14 +116,18 @@ class ResumingHooks(HeldOutHooks):
 
     # The best model
 
-    def _evaluate(self, trial: object, *args: Any, **kwargs: Any) -> dict[str, float]:
+    def _evaluate(self, trial: object, *args: object, **kwargs: object) -> dict[str, float]:
         """The Trainer doesn't count the start among the candidates."""
         metrics = super()._evaluate(trial, *args, **kwargs)
         if self.args.load_best_model_at_end and self.state.global_step == 0 and self.state.best_metric is None:
-            self._determine_best_metric(metrics, trial)
-            self.state.best_model_checkpoint = str(Path(self.args.output_dir, "checkpoint-0"))
-            self._save_checkpoint(self.model_wrapped, trial)
+            self.offer_the_start(metrics)
         return metrics
+
+    def offer_the_start(self, metrics: dict[str, float]) -> None:
+        """Make the weights from before the first update the best so far."""
+        self._determine_best_metric(metrics, None)
+        self.state.best_model_checkpoint = str(Path(self.args.output_dir, "checkpoint-0"))
+        self._save_checkpoint(self.model_wrapped, trial=None)
 
     def _find_best_checkpoint(self, run: Path) -> None:
         """The stored path is of no use once the run has moved. If the checkpoint is gone, the choice starts anew."""
@@ -143,3 +145,4 @@ class ResumingHooks(HeldOutHooks):
         checkpoint = self.state.best_model_checkpoint
         with patched(self.state, best_model_checkpoint=str(weights_folder(Path(checkpoint)))):
             super()._load_best_model()
+        self.weights_changed()
