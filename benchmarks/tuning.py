@@ -19,7 +19,7 @@ from benchmarks.characters import character_tokenizer
 from benchmarks.study import maze, starts
 from benchmarks.study.plan import Sizes
 from trl_zvp import ZVPConfig, ZVPTrainer, compare, tune
-from trl_zvp.commands.compare.source import REPORTING, halves
+from trl_zvp.commands.compare.factory import REPORTING, halves
 
 RATES = [1e-5, 3.2e-5, 1e-4, 3.2e-4, 1e-3, 3.2e-3, 1e-2]
 

@@ -1,9 +1,7 @@
 import gc
-import json
 import os
 import tempfile
 from pathlib import Path
-from types import SimpleNamespace
 
 from tests.hub_server import StandInHub
 
@@ -18,8 +16,8 @@ import pytest
 import torch
 
 from tests.support import TOKENIZER, tiny_model
-from trl_zvp import InputError
-from trl_zvp.commands.compare import pool
+from tests.worker import Jobs
+from trl_zvp.commands import pool
 
 
 def pytest_collection_finish():
@@ -60,27 +58,29 @@ def problem_file(tmp_path):
     return str(path)
 
 
+@pytest.fixture(scope="session")
+def warm_worker():
+    """A process takes seconds to import the libraries, so the tests share one."""
+    (worker,) = pool.Pool([None]).workers
+    yield worker
+    worker.close()
+
+
 @pytest.fixture
-def started(monkeypatch):
-    """`compare` runs its jobs in this process. Gives the folder and the GPU of each."""
-    jobs = []
+def started(monkeypatch, warm_worker):
+    """`compare`, `tune` and `check` take the warm worker as their first, and leave it running. Gives their `Jobs`."""
+    jobs, start, submit = Jobs(), pool.Pool.__init__, pool._submit
 
-    class InThisProcess:
-        process = SimpleNamespace(poll=lambda: 0)
+    def start_warm(self, *args):
+        start(self, *args)
+        warm_worker.environment = self.workers[0].environment
+        self.workers[0] = warm_worker
 
-        def __init__(self, call, log, gpu):
-            self.call, self.log, self.gpu = call, log, gpu
-            jobs.append((log.parent.name, gpu))
+    def note_and_submit(worker, job, folder):
+        jobs.append((folder.name, worker.environment.get("CUDA_VISIBLE_DEVICES")))
+        return submit(worker, jobs.patched(job), folder)
 
-        def outcome(self):
-            try:
-                return {"result": json.loads(json.dumps(self.call()))}
-            except Exception as error:
-                return {"error": str(error), "bad_input": isinstance(error, InputError)}
-
-        def stop(self):
-            pass
-
-    monkeypatch.setattr(pool, "Child", InThisProcess)
-    monkeypatch.setattr(pool.time, "sleep", lambda _: None)
+    monkeypatch.setattr(pool.Pool, "__init__", start_warm)
+    monkeypatch.setattr(pool.Pool, "close", lambda self: [worker.close() for worker in self.workers[1:]])
+    monkeypatch.setattr(pool, "_submit", note_and_submit)
     return jobs

@@ -23,6 +23,7 @@ from benchmarks.study.plan import (
 )
 from trl_zvp import compare
 from trl_zvp.commands.compare.methods import folder_name
+from trl_zvp.report.verdicts import Comparison
 from trl_zvp.store.files import SCORE, read_json
 
 
@@ -122,7 +123,7 @@ class Study:
             starts.pretrain(SMALL_TASKS[task], self.sizes.supervised_steps[task], model)
         return functools.partial(trainers.on_small_task, self.sizes, task, model, split, length)
 
-    def _compare(self, name: str, build: Any, methods: Methods, seeds: tuple[int, ...]) -> dict[str, Any]:
+    def _compare(self, name: str, build: Any, methods: Methods, seeds: tuple[int, ...]) -> Comparison:
         return compare(build, methods, seeds, self.runs / name, workers=self.workers)
 
     def _keep(self, name: str, content: Any) -> None:

@@ -14,6 +14,7 @@ from benchmarks.study.plan import CANDIDATES, CURES, FROZEN, LONG, METHODS, SMAL
 from tests.support import MIXED, RIGHT, ROOT, WRONG, Script, make_trainer
 from trl_zvp.choices import CHOICES
 from trl_zvp.store.files import read_json
+from trl_zvp.store.record import trainer_record
 
 COMMITTED = ROOT / "benchmarks" / "study" / "results"
 
@@ -26,7 +27,7 @@ def own_table(monkeypatch):
 def test_a_tiny_study_runs_and_resumes(tmp_path, model_dir, monkeypatch, started):
     monkeypatch.setattr(comparisons, "METHODS", {"grpo": {}, "zvp": METHODS["zvp"]})
     monkeypatch.setattr(comparisons, "CURES", {"grpo": {}})
-    monkeypatch.setattr(maze, "MAX_TOKENS", 3)
+    started.patch(lambda in_worker: in_worker.setattr("benchmarks.study.maze.MAX_TOKENS", 3))
     monkeypatch.setattr("trl_zvp.commands.compare.schedule.write_report", lambda *_: None)
     sizes = {"updates": 8, "train_problems": 32, "scored_problems": 4, "seeds": (200,), "side_seeds": 1}
     sizes |= {
@@ -41,7 +42,7 @@ def test_a_tiny_study_runs_and_resumes(tmp_path, model_dir, monkeypatch, started
         study.test(task)
         curve = read_json(tmp_path / "test" / f"{task}.json")["methods"]["grpo"]["runs"]["200"]["curve"]
         assert [point["updates"] for point in curve] == updates and curve[-1]["seconds"] > curve[0]["seconds"]
-    assert read_json(tmp_path / "runs/test/maze/zvp-seed200/_run.json")["setup"]["zvp_entropy_peak"] == "response"
+    assert trainer_record(tmp_path / "runs/test/maze/zvp-seed200").settings["zvp_entropy_peak"] == "response"
     study.rates("maze")
     assert list(read_json(tmp_path / "rates" / "maze.json")) == ["6.5e-05", "0.00026"]
     shutil.copytree(COMMITTED / "search", tmp_path / "search")

@@ -1,44 +1,28 @@
-"""`trl-zvp check`. Its trials run in this process, except where the end of a process is the subject."""
+"""`trl-zvp check`, on a real worker that the tests share."""
 
-import io
-import json
 import os
 import re
-from contextlib import redirect_stdout
-from unittest.mock import patch
+import signal
+from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 import torch
 from trl import GRPOTrainer
 
 from tests.agents import act_as_an_agent, save_agent
-from tests.support import flags
+from tests.support import flags, relative_error, tiny_model
 from tests.vllm_stand_in import vllm_stand_in
 from trl_zvp.cli import main
-from trl_zvp.commands.check import command, trials
-from trl_zvp.commands.check.plan import Plan
-from trl_zvp.commands.compare.process import Child
-from trl_zvp.errors import InputError
+from trl_zvp.commands import pool
+from trl_zvp.commands.check import command, measurements
+from trl_zvp.commands.check.batches import Batches
 from trl_zvp.trainers.advantages import Advantages
+from trl_zvp.trainers.hooks.profiling import ScriptedBatch
 from trl_zvp.trainers.hooks.training import TrainingHooks
 
 DOUBLED = "--per_device_train_batch_size 8 --gradient_accumulation_steps 1"
 LORA = {"use_peft": True, "lora_dropout": 0.3, "lora_target_modules": "all-linear"}
-
-
-class InThisProcess:
-    def __init__(self, call, log, gpu):
-        self.call = call
-
-    def outcome(self):
-        try:
-            with patch.dict(os.environ), redirect_stdout(io.StringIO()):
-                return {"result": json.loads(json.dumps(self.call()))}
-        except (InputError, torch.OutOfMemoryError) as error:
-            return {"error": f"{type(error).__name__}: {error}", "bad_input": isinstance(error, InputError)}
-
-    def stop(self):
-        pass
 
 
 @pytest.fixture
@@ -51,9 +35,8 @@ def recipe(tmp_path, model_dir, problem_file):
 
 
 @pytest.fixture
-def check(recipe, monkeypatch, capsys):
+def check(recipe, started, capsys):
     """Gives the exit status, and the output on one line."""
-    monkeypatch.setattr(command, "Child", InThisProcess)
 
     def check(**changes):
         status = main(["check", *recipe(**changes)])
@@ -77,25 +60,31 @@ def test_a_sound_recipe_passes_and_leaves_its_run_folder_alone(check, tmp_path, 
     assert re.search(r"at least \S+ hours for 12 steps", said) and "found no faster setting" in said
 
 
-def test_a_wrong_gradient_fails(check, monkeypatch):
-    right = Advantages.__call__
-    monkeypatch.setattr(Advantages, "__call__", lambda *given: 1.03 * right(*given))
+def test_a_wrong_gradient_fails(check, started):
+    def scale(monkeypatch):
+        right = Advantages.__call__
+        monkeypatch.setattr(Advantages, "__call__", lambda *given: 1.03 * right(*given))
+
+    started.patch(scale)
     status, said = check(**LORA)
     assert status == 1 and "doesn't match GRPOTrainer's. The relative error is 0.03," in said
 
 
-def test_a_wrong_gradient_of_loras_first_matrix_fails(check, monkeypatch):
+def test_a_wrong_gradient_of_loras_first_matrix_fails(check, started):
     """It is zero in a new adapter."""
-    right = TrainingHooks.training_step
 
-    def step(self, *given):
-        loss = right(self, *given)
-        for name, weight in self.model.named_parameters():
-            if "lora_A" in name:
-                weight.grad.neg_()
-        return loss
+    def negate(monkeypatch):
+        def step(self, *given):
+            loss = right(self, *given)
+            for name, weight in self.model.named_parameters():
+                if "lora_A" in name:
+                    weight.grad.neg_()
+            return loss
 
-    monkeypatch.setattr(TrainingHooks, "training_step", step)
+        right = TrainingHooks.training_step
+        monkeypatch.setattr(TrainingHooks, "training_step", step)
+
+    started.patch(negate)
     status, said = check(**LORA)
     assert status == 1 and "doesn't match" in said
 
@@ -104,66 +93,79 @@ def test_a_wrong_gradient_of_loras_first_matrix_fails(check, monkeypatch):
     ("method", "advice"),
     [("_generate", "sampling .* steps_per_generation"), ("_compute_loss", "update .* per_device_train_batch_size")],
 )
-def test_out_of_memory_fails_with_the_setting_to_lower(check, monkeypatch, tmp_path, method, advice):
+def test_out_of_memory_fails_with_the_setting_to_lower(check, started, tmp_path, method, advice):
     def run_out(*_):
         raise torch.OutOfMemoryError("planted")
 
-    monkeypatch.setattr(GRPOTrainer, method, run_out)
+    started.patch(lambda monkeypatch: monkeypatch.setattr(GRPOTrainer, method, run_out))
     status, said = check()
     assert status == 1 and re.search(f"doesn't fit. Memory ran out during {advice}", said)
     assert not (tmp_path / "run").exists()
 
 
-def test_a_killed_process_counts_as_out_of_memory(check, monkeypatch):
-    def killed(*given):
-        child = Child(*given)
-        child.process.kill()
-        return child
-
-    monkeypatch.setattr(command, "Child", killed)
-    status, said = check()
+def test_a_killed_process_counts_as_out_of_memory(recipe, monkeypatch, capsys):
+    monkeypatch.setattr(pool, "_submit", lambda worker, *_: worker.submit(lambda: os.kill(os.getpid(), signal.SIGKILL)))
+    status, said = main(["check", *recipe()]), capsys.readouterr().err
     assert status == 1 and "doesn't fit" in said and "smaller model" in said
 
 
 def test_the_memory_is_that_of_the_worst_step(recipe, tmp_path, monkeypatch):
     data = tmp_path / "uneven.csv"
     data.write_text("problem,answer\n" + "".join(f"{'a' * n}?,1\n" for n in (3, 30, 5, 40, 7, 20, 9, 10)))
-    right, decoded, trained = trials.Trial.build, [], []
+    right, decoded, trained = measurements.Rig.build, [], []
 
+    @contextmanager
     def build(self):
-        trainer, profiler = right(self)
-
         def note(_, __, given, output):
             if (cache := given.get("cache", given.get("past_key_values"))) is not None:
                 decoded.append((len(cache.layers[0].keys), cache.get_seq_length(), bool(trainer.optimizer.state)))
             elif "labels" in given:
                 trained.append(given["attention_mask"].sum(dim=1).tolist())
 
-        trainer.model.register_forward_hook(note, with_kwargs=True)
-        return trainer, profiler
+        with right(self) as (trainer, profiler):
+            trainer.model.register_forward_hook(note, with_kwargs=True)
+            yield trainer, profiler
 
-    monkeypatch.setattr(trials.Trial, "build", build)
+    monkeypatch.setattr(measurements.Rig, "build", build)
     batches = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 3, "max_steps": 9, "max_rollouts": 60}
-    worst = trials.memory(recipe(data=data, prompt_template="raw", optim="adamw_torch", **batches), tmp_path)
-    assert worst["prompt"] == 41 and max(decoded) == (12, 41 + 9, True)
+    worst = measurements.memory(recipe(data=data, prompt_template="raw", optim="adamw_torch", **batches), tmp_path)
+    assert worst.longest_prompt == 41 and max(decoded) == (12, 41 + 9, True)
     assert trained == [[41 + 10] * 4, [31 + 10] * 4]
-    assert worst["plan"] == Plan(4, 3, 12, 4, 1, updates=5, budgeted=True)
+    assert worst.batches == Batches(4, 3, 12, 4, 1, updates=5, budgeted=True)
 
 
-@pytest.mark.parametrize(
-    "changes", [{"bf16": True, "dtype": "bfloat16"}, {"load_in_4bit": True}, {"method": "maxrl"}], ids=str
-)
-def test_the_gradient_matches(recipe, tmp_path, changes):
-    given = recipe(**LORA, **changes)
-    ours = trials.gradient(given, tmp_path, 8)
-    assert ours["half"] == ("method" not in changes)
-    assert trials.gradient(given, tmp_path, 8, ours)["error"] < (0.1 if ours["half"] else 1e-4)
+def test_the_memory_holds_a_bf16_models_weights_in_float32(recipe, tmp_path):
+    worst = measurements.memory(recipe(bf16=True, dtype="bfloat16", optim="adamw_torch"), tmp_path)
+    # The weight, its gradient and Adam's two moments.
+    assert worst.has_float32_weights and worst.trained == pytest.approx(4 * 4 * tiny_model().num_parameters(), rel=0.01)
 
 
-def test_vllm_samples_the_timed_steps(check):
+BF16 = {"bf16": True, "dtype": "bfloat16"}
+
+
+@pytest.mark.parametrize("changes", [BF16, LORA | {"load_in_4bit": True}, LORA | {"method": "maxrl"}], ids=str)
+def test_the_gradient_matches_and_both_trainers_hold_float32_weights(recipe, tmp_path, monkeypatch, changes):
+    trained, dtypes = measurements._trained, set()
+
+    def noting(trainer):
+        dtypes.update(weight.dtype for weight in trained(trainer))
+        return trained(trainer)
+
+    monkeypatch.setattr(measurements, "_trained", noting)
+    ours = measurements.gradient(recipe(**changes), tmp_path, 8)
+    stock = measurements.gradient(recipe(**changes), tmp_path, 8, ours.batch)
+    assert ours.is_half == ("method" not in changes) and dtypes == {torch.float32}
+    assert relative_error(ours.entries, stock.entries) < (0.1 if ours.is_half else 1e-4)
+
+
+def test_vllm_samples_the_timed_steps(recipe, tmp_path, monkeypatch):
+    retired, given = [], recipe(use_vllm=True, vllm_mode="colocate", max_completion_length=4)
+    monkeypatch.setattr(measurements, "retire_worker", lambda: retired.append(True))
     with vllm_stand_in():
-        status, said = check(use_vllm=True, vllm_mode="colocate", max_completion_length=4)
-    assert status == 0 and "Ours had 4 tokens" in said
+        assert measurements.memory(given, tmp_path).batches.responses == 8
+        for stock in (False, True):
+            batch = measurements.timing(given, tmp_path, 8, stock).batch
+            assert max(map(len, batch.responses)) == 4 and bool(retired) == stock
 
 
 def test_an_agent_calls_its_tools_in_the_timed_step(recipe, tmp_path, monkeypatch):
@@ -174,9 +176,9 @@ def test_an_agent_calls_its_tools_in_the_timed_step(recipe, tmp_path, monkeypatc
     (tmp_path / "codes.csv").write_text("problem,answer\nThe code of ann,7\nThe code of bob,7\n")
     task = {"tools": f"{tmp_path}/tools.py:lookup", "max_completion_length": 100, "prompt_template": "user"}
     given = recipe(save_agent(tmp_path / "agent"), tmp_path / "codes.csv", **task)
-    batch = trials.timing(given, tmp_path, 8)["batch"]
+    batch = measurements.timing(given, tmp_path, 8).batch
     assert [0 in mask for mask in batch.masks] == [True, False] * 4
-    assert trials.timing(given, tmp_path, 8, on=batch)["batch"] == batch
+    assert measurements.timing(given, tmp_path, 8, on=batch).batch == batch
 
 
 @pytest.mark.parametrize(
@@ -195,23 +197,24 @@ def test_an_agent_calls_its_tools_in_the_timed_step(recipe, tmp_path, monkeypatc
 def test_a_setting_is_advised_if_it_is_faster_and_fits(recipe, capsys, update, peak, advised):
     def timed(passes):
         seconds = dict.fromkeys(["sampling", "grading", "scoring", "optimizer"], 0) | {"passes": passes}
-        return {"seconds": seconds, "batch": [[], [[1]] * 8]}
+        return measurements.Timing(ScriptedBatch([], [[1]] * 8, []), seconds)
 
-    def run(trial, more, **_):
+    def run(measurement, more, **_):
         which = "--per_device_train_batch_size" in more
         if peak[which] is None:
             raise command._DoesNotFit
-        return timed(update[which]) if trial is trials.timing else {"peak": peak[which], "capacity": 10}
+        return timed(update[which]) if measurement else SimpleNamespace(peak=peak[which], capacity=10)
 
-    plan, args = Plan(4, 2, 8, 4, 1, 1), command.parse_recipe(recipe(), training=False).args
-    command._find_faster(run, list(command._settings_to_try(args, plan, True)), plan, timed(10))
+    plan, args = Batches(4, 2, 8, 4, 1, 1), command.parse_recipe(recipe(), training=False).args
+    runner = SimpleNamespace(run=run, memory=lambda more: run(None, more))
+    command._find_faster(runner, list(command._settings_to_try(args, plan, True)), plan, timed(10))
     said = capsys.readouterr().out
     assert said.endswith(f"flags:\n  {advised}\n") if advised else "found no faster" in said
 
 
 def test_the_arithmetic_of_the_hours():
     # A step trains on 32 responses. A batch of 128 is used twice, so a step samples 16 anew.
-    plan = Plan(micro_batch=4, accumulation=8, responses=128, group=8, iterations=2, updates=900)
+    plan = Batches(micro_batch=4, accumulation=8, responses=128, group=8, iterations=2, updates=900)
     assert [plan.part(wanted) for wanted in (1, 9, 16, 256)] == [8, 16, 16, 128]
     step = plan.step({"sampling": 10, "grading": 1, "scoring": 2, "passes": 3, "optimizer": 0.5}, part=8)
     assert step == [20, 2, 4 + 12 + 0.5]

@@ -1,7 +1,7 @@
-"""`compare`. A process takes seconds to start, so most tests run its jobs in this one."""
+"""`compare`, on a real worker that the tests share."""
 
+import itertools
 import json
-import os
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,9 +12,8 @@ from transformers import TrainerCallback
 from tests.support import TOKENIZER, even_first_token, make_trainer, prompts_dataset, settings
 from trl_zvp import InputError, compare, write_report
 from trl_zvp.cli import main
-from trl_zvp.commands.compare import pool
+from trl_zvp.commands.compare import job
 from trl_zvp.commands.compare.methods import folder_name, parse_methods
-from trl_zvp.commands.compare.process import Child
 from trl_zvp.method.verdicts import paired_difference
 
 
@@ -22,6 +21,7 @@ from trl_zvp.method.verdicts import paired_difference
 def recipe(tmp_path, model_dir, problem_file, monkeypatch):
     monkeypatch.chdir(tmp_path)
     values = settings("unused", model_name_or_path=model_dir, dataset_name=problem_file, eval_dataset_name=problem_file)
+    values["train_on_held_out"] = True
     values |= {"reward_funcs": "tests.support.even_first_token", "max_steps": 2, "max_completion_length": 3}
     Path("recipe.yaml").write_text(yaml.safe_dump(values))
     return ["compare", "--config", "recipe.yaml", "--output_dir", "out"]
@@ -68,9 +68,12 @@ def test_the_budget_is_what_is_equal(recipe, started, budget, equal):
     assert ds["rollouts"] / ds["updates"] > 16
 
 
-def test_a_budget_of_seconds_spreads_the_schedule_over_them(recipe, started, monkeypatch):
-    ticks = iter(range(1, 1000))
-    monkeypatch.setattr("trl_zvp.callbacks.clock.time", SimpleNamespace(perf_counter=lambda: next(ticks)))
+def test_a_budget_of_seconds_spreads_the_schedule_over_them(recipe, started):
+    def count_ticks(monkeypatch):
+        clock = SimpleNamespace(perf_counter=itertools.count().__next__, monotonic=lambda: 0)
+        monkeypatch.setattr("trl_zvp.callbacks.budget.time", clock)
+
+    started.patch(count_ticks)
     budget = ["--budget", "seconds", "--budget_size", "4", "--lr_scheduler_type", "linear"]
     assert main([*recipe, "--methods", "grpo", "--seeds", "1", *budget]) == 0
     logs = json.loads(Path("out/grpo-seed0/trainer_state.json").read_text())["log_history"]
@@ -112,13 +115,6 @@ def test_an_alarm_reaches_the_terminal(recipe, started, capsys):
     assert "Warning: zvp raised undecided on seed 0" in capsys.readouterr().out
 
 
-def test_runs_go_side_by_side_on_several_gpus(recipe, started, monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
-    monkeypatch.setattr(pool, "torch", SimpleNamespace(cuda=SimpleNamespace(device_count=lambda: 2)))
-    assert main([*recipe, "--seeds", "2", "--max_steps", "1"]) == 0
-    assert [gpu for _, gpu in started] == ["3", "3", "5", "3", "5"]
-
-
 @pytest.mark.parametrize(
     ("more", "cause"),
     [
@@ -150,7 +146,7 @@ def test_a_folder_that_holds_another_comparison(recipe, started, capsys, problem
         others.items(), ["temperature", "zvp_alpha", "budget", "the held-out data"], strict=True
     ):
         assert main([*command, flag, value]) == 2
-        assert f"holds another comparison: {named} was" in capsys.readouterr().err
+        assert f"holds another comparison: {named} " in capsys.readouterr().err
     assert stored() == before
 
 
@@ -174,29 +170,10 @@ def test_methods_with_settings():
     assert settings == choices | {"learning_rate": 1e-5, "reward_weights": [1, 2]}
 
 
-def test_a_real_process_reports_its_error_and_gets_its_gpu(tmp_path):
-    def fail():
-        import os
-
-        raise KeyError(os.environ["CUDA_VISIBLE_DEVICES"])
-
-    assert Child(fail, tmp_path / "log.txt", "7").outcome() == {"error": "KeyError: '7'", "bad_input": False}
-    assert "in fail" in (tmp_path / "log.txt").read_text()
-
-
-def test_runs_with_vllm_share_neither_a_port_nor_a_server(recipe, started, monkeypatch, capsys):
-    monkeypatch.setattr(os, "environ", dict(os.environ, MASTER_PORT="29500", RANK="0"))
-    launched = []
-    monkeypatch.setattr("subprocess.Popen", lambda *_, env, **__: launched.append(env))
-    Child(print, Path("log.txt"), "1")
-    assert (launched[0]["MASTER_PORT"], "RANK" in launched[0]) == ("0", False)
-
-    monkeypatch.setattr(pool, "torch", SimpleNamespace(cuda=SimpleNamespace(device_count=lambda: 2)))
-    own = pool.Pool(None)
-    own.start(lambda: {"own": {"one_server": False}}, Path("start"))
-    assert own.slots == ["0", "1"]
-    own.start(lambda: {"own": {"one_server": True}}, Path("start"))
-    assert own.slots == ["0"] and "one at a time" in capsys.readouterr().out
+def test_runs_with_a_vllm_server_go_one_at_a_time(recipe, started, monkeypatch, capsys):
+    monkeypatch.setattr(job.Baseline, "uses_vllm_server", True)
+    assert main([*recipe, "--seeds", "1", "--workers", "2", "--max_steps", "1"]) == 0
+    assert "one at a time" in capsys.readouterr().out
 
 
 def test_equal_weights_score_alike_whatever_a_method_sets(recipe, started):
@@ -236,25 +213,21 @@ def test_a_run_that_stopped_early_or_loaded_its_best_gets_no_verdict(tmp_path, s
     assert "A run of early stopped before its budget" in said and "A run of best loaded its best checkpoint" in said
 
 
-def test_an_edit_that_only_the_rewards_behaviour_shows(recipe, started, capsys):
-    Path("reads.py").write_text(
-        "import pathlib\ndef reward(completion_ids, **_):\n    step = int(pathlib.Path('step').read_text())\n"
-        "    return [float(ids[0] % step == 0) for ids in completion_ids]\n"
-    )
-    command = [*recipe, "--reward_funcs", "reads.py:reward", "--seeds", "1", "--max_steps", "1", "--methods", "grpo"]
-    evaluation = ["eval", "--config", "recipe.yaml", "--reward_funcs", "reads.py:reward"]
-    for step, status in (("2", 0), ("2", 0), ("3", 2)):
-        Path("step").write_text(step)
-        assert main(command) == main(evaluation) == status
-    assert capsys.readouterr().err.count("The reward reward has changed") == 2
+def test_an_edited_reward_is_another_comparison(recipe, started, capsys):
+    command = [*recipe, "--reward_funcs", "own.py:reward", "--seeds", "1", "--max_steps", "1", "--methods", "grpo"]
+    for step, status in ((2, 0), (2, 0), (33, 2)):
+        Path("own.py").write_text(
+            f"def reward(completion_ids, **_):\n    return [float(ids[0] % {step} == 0) for ids in completion_ids]\n"
+        )
+        assert main(command) == status
+    assert "the reward code has changed" in capsys.readouterr().err
 
 
-def test_a_random_reward_is_not_taken_for_an_edited_one(recipe, started):
-    Path("dice.py").write_text(
-        "import os\ndef reward(completions, **_):\n    return [os.urandom(1)[0] % 2 for _ in completions]\n"
-    )
-    command = [*recipe, "--reward_funcs", "dice.py:reward", "--seeds", "1", "--max_steps", "1", "--methods", "grpo"]
-    assert main(command) == main(command) == 0
+def test_a_folder_with_anothers_files_is_refused(recipe, capsys):
+    Path("out").mkdir()
+    Path("out/report.html").write_text("mine")
+    assert main(recipe) == 2 and "already holds report.html" in capsys.readouterr().err
+    assert [path.read_text() for path in Path("out").iterdir()] == ["mine"]
 
 
 def test_each_look_widens_the_interval_and_the_report_agrees(recipe, started):

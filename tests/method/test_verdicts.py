@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from trl_zvp.method.verdicts import paired_difference
-from trl_zvp.report.verdicts import judge_methods, sentences
+from trl_zvp.report.verdicts import compare_methods, sentences
 
 
 def test_values_worked_out_on_paper():
@@ -41,7 +41,7 @@ def test_one_who_adds_seeds_and_looks_again_gets_a_false_verdict_at_most_one_tim
             runs = {
                 m: {seed: {"accuracy": x} for seed, x in enumerate(row[: seen[-1]])} for m, row in enumerate(scores)
             }
-            judged = judge_methods(runs, plan={"looks": dict.fromkeys(runs, seen)})["methods"]
+            judged = compare_methods(runs, plan={"looks": dict.fromkeys(runs, seen)})["methods"]
             differences = [method["difference"] for method in judged.values()][1:]
             if any(difference["verdict"] in ("better", "worse") for difference in differences):
                 verdicts += 1
@@ -60,7 +60,7 @@ START = {"accuracy": 0.3, "reward": 0.3, "errors": {"accuracy": 0.01, "reward": 
 
 
 def test_it_says_first_whether_each_method_beat_the_start():
-    said = list(sentences(judge_methods(runs_of([0.5, 0.51, 0.5], [0.1, 0.1, 0.11], [0.3, 0.31, 0.3]), START)))
+    said = list(sentences(compare_methods(runs_of([0.5, 0.51, 0.5], [0.1, 0.1, 0.11], [0.3, 0.31, 0.3]), START)))
     assert [text.split(" the starting model")[0] for text in said[:3]] == [
         *("m0 beat", "m1 is WORSE than", "m2 has not been shown to beat")
     ]
@@ -71,18 +71,20 @@ def test_it_says_first_whether_each_method_beat_the_start():
 
 
 def test_it_advises_no_seeds_when_nothing_has_learned():
-    said = " ".join(sentences(judge_methods(runs_of([0.3, 0.25, 0.33], [0.31, 0.3, 0.26]), START)))
+    said = " ".join(sentences(compare_methods(runs_of([0.3, 0.25, 0.33], [0.31, 0.3, 0.26]), START)))
     assert "more seeds won't help" in said and "--tune" in said and "seeds would resolve" not in said
 
 
 def test_the_noise_of_the_starts_one_score_counts():
     runs = runs_of([0.32, 0.32, 0.321, 0.319])
-    assert judge_methods(runs, START)["methods"]["m0"]["gain"]["verdict"] == "can't tell yet"
-    assert judge_methods(runs, START | {"errors": {"accuracy": 0.001}})["methods"]["m0"]["gain"]["verdict"] == "better"
+    assert compare_methods(runs, START)["methods"]["m0"]["gain"]["verdict"] == "can't tell yet"
+    assert (
+        compare_methods(runs, START | {"errors": {"accuracy": 0.001}})["methods"]["m0"]["gain"]["verdict"] == "better"
+    )
 
 
 def test_no_verdict_from_a_part_of_the_runs_or_from_rewards_on_two_scales():
     runs = runs_of([0.5, 0.51, 0.5], [0.9, 0.91, 0.91])
-    assert judge_methods(runs, plan={"looks": {}})["methods"]["m1"]["difference"]["verdict"] == "can't tell yet"
+    assert compare_methods(runs, plan={"looks": {}})["methods"]["m1"]["difference"]["verdict"] == "can't tell yet"
     runs["m0"][0]["values"], runs["m1"][0]["values"] = [0, 1], [0, 2]
-    assert judge_methods(runs)["metric"] == "reward"
+    assert compare_methods(runs)["metric"] == "reward"

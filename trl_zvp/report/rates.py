@@ -1,17 +1,48 @@
 """The plot of a search: each trial's score against its learning rate."""
 
 import io
-from typing import Any
+from typing import TypedDict
 
 import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from trl_zvp.callbacks.curves import legend
+from trl_zvp.report.verdicts import Metric
 
 
-def draw_rates(tuning: dict[str, Any]) -> bytes:
-    """From the content of `tuning.json`. A hollow mark is a trial with another alpha, and a cross one that stopped."""
+class TrialRow(TypedDict, total=False):
+    method: str
+    learning_rate: float
+    zvp_alpha: float
+    score: float | None
+    updates: int | None
+    stopped: str | None  # why it ended early
+
+
+class Tuning(TypedDict, total=False):
+    """What `tuning.json` holds. Each stage of `tune` adds its keys."""
+
+    asked: tuple[float, list[str]]  # the hours and the methods
+    seconds: float
+    plan: dict[str, dict[str, object]]  # its "description" is a `RunRecord`
+    overhead: float  # the seconds of loading and scoring a model
+    trial_seconds: float
+    winner: str
+    settings: dict[str, float]
+    metric: Metric
+    start: float | None
+    trials: list[TrialRow]
+    rivals: list[str]  # the methods whose best trial is within noise of the winner's
+    notes: list[str]  # on the search
+    keep_best: bool
+    recipe: str  # the text that was written
+    gain: dict[str, object]
+    summary: list[str]
+
+
+def draw_rates(tuning: Tuning) -> bytes:
+    """A hollow mark is a trial with another alpha, and a cross one that stopped."""
     with matplotlib.rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
         figure = Figure(figsize=(7, 3.6), layout="constrained")
         axes = figure.add_subplot(xscale="log", xlabel="learning rate", ylabel=f"held-out {tuning['metric']}")

@@ -1,19 +1,23 @@
-"""Run the trials one after another, and say what they show."""
+"""Take the measurements one after another, and say what they show."""
 
 import os
 import re
 import tempfile
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
-from trl_zvp.commands.check import trials
-from trl_zvp.commands.check.plan import TIMED_RESPONSES, Plan
-from trl_zvp.commands.compare.process import Child
+from trl_zvp.commands.check import measurements
+from trl_zvp.commands.check.batches import TIMED_RESPONSES, Batches
+from trl_zvp.commands.check.measurements import Memory, Timing
+from trl_zvp.commands.pool import Failure, Pool
 from trl_zvp.errors import CheckError, InputError
-from trl_zvp.recipe import parse_recipe
+from trl_zvp.recipe import RunConfig, parse_recipe
+
+T = TypeVar("T")
 
 # Of the relative error, by whether anything is in half precision. docs/check.md has the errors of right code.
 _TOLERANCES = {False: 0.01, True: 0.25}
@@ -32,40 +36,29 @@ _REMEDIES = {
 
 
 class _DoesNotFit(CheckError):
-    """A trial ran out of memory."""
+    """A measurement ran out of memory."""
 
 
 def check(flags: Sequence[str]) -> None:
     """Print each finding as it is made. Raises `CheckError` if the recipe doesn't fit, or the gradients differ."""
     args = parse_recipe(flags, "trl-zvp check", training=False).args  # this process must not take a GPU's memory
     _require_checkable(args)
-    with tempfile.TemporaryDirectory() as scratch:
-        run = partial(_run, flags, Path(scratch), args.use_vllm)
-        worst = run(trials.memory)
-        plan = Plan(*worst["plan"])
+    with tempfile.TemporaryDirectory() as scratch, closing(Pool([None])) as pool:
+        runner = _Runner(pool, flags, Path(scratch), args.use_vllm)
+        worst = runner.memory()
+        batches, device = worst.batches, "CPU" if worst.device == "cpu" else "GPU"
+        precision = " in float32" if worst.has_float32_weights else ""
         _say(
-            f"Memory: fits. The peak is {_memory(worst)} on the {'CPU' if worst['device'] == 'cpu' else 'GPU'}, with "
-            f"{plan.responses} responses of {args.max_completion_length:,} tokens each, and prompts of up to "
-            f"{worst['prompt']:,} tokens."
+            f"Memory: fits. The peak is {_peak(worst)} on the {device}, with {batches.responses} responses of "
+            f"{args.max_completion_length:,} tokens each, and prompts of up to {worst.longest_prompt:,} tokens. The "
+            f"trained weights{precision}, their gradients and the optimiser take {worst.trained / 2**30:.2f} GiB of it."
         )
-        _compare_gradients(run, plan.part(2 * plan.group))
-        part = plan.part(TIMED_RESPONSES[worst["device"]])
-        ours = run(trials.timing, responses=part)
-        step = plan.step(ours["seconds"], part)
-        print(f"{'Seconds a step':<16}{'sampling':>10}{'grading':>10}{'update':>10}{'total':>10}")
-        print(_row("trl-zvp", step), flush=True)
-        try:
-            print(_row("GRPOTrainer", plan.step(run(trials.timing, responses=part, stock=True)["seconds"], part)))
-        except _DoesNotFit:
-            print("  GRPOTrainer   ran out of memory")
-        length = sum(map(len, ours["batch"][1])) / part
-        scaled = f", of the {plan.responses} in a rollout batch, and scaled up" * (part < plan.responses)
-        _say(f"This was timed on {part} responses{scaled}. Ours had {length:,.0f} tokens on average.")
-        _say(f"Time: {plan.duration(sum(step))}")
-        _find_faster(run, list(_settings_to_try(args, plan, worst["checkpointing"])), plan, ours)
+        _compare_gradients(runner, batches.part(2 * batches.group))
+        ours = _compare_times(runner, batches, batches.part(TIMED_RESPONSES[worst.device]))
+        _find_faster(runner, list(_settings_to_try(args, batches, worst.checkpoints_activations)), batches, ours)
 
 
-def _require_checkable(args: Any) -> None:
+def _require_checkable(args: RunConfig) -> None:
     sharded = (
         args.fsdp or args.deepspeed or any(os.getenv(f"ACCELERATE_USE_{x}") == "true" for x in ("FSDP", "DEEPSPEED"))
     )
@@ -80,76 +73,100 @@ def _require_checkable(args: Any) -> None:
         raise InputError("check needs max_completion_length, to know the longest response.")
 
 
-def _run(
-    flags: Sequence[str], scratch: Path, vllm: bool, trial: Callable[..., Any], more: Sequence[str] = (), **options: Any
-) -> Any:
-    """A process for each trial frees the model for certain, and lets this one outlive a kill."""
-    log, phase = scratch / "log", scratch / "phase"
-    log.write_text("")
-    phase.write_text("loading")
-    child = Child(partial(trial, [*flags, *more], scratch, **options), log, None)
-    try:
-        outcome = child.outcome()
-    finally:
-        child.stop()
-    if "result" in outcome:
-        return outcome["result"]
-    if outcome["bad_input"]:
-        raise InputError(outcome["error"])
-    if _NO_MEMORY.search(outcome["error"]):
-        where = phase.read_text() or "update"
-        remedy = _REMEDIES[where] + " vllm_gpu_memory_utilization sets the share that vLLM takes." * vllm
-        raise _DoesNotFit(f"The recipe doesn't fit. Memory ran out during {where} ({outcome['error']}). {remedy}")
-    last_lines = "\n".join(log.read_text(errors="replace").splitlines()[-20:])
-    raise CheckError(f"The trial step failed: {outcome['error']}\nIts output ended with:\n{last_lines}")
+class _Runner:
+    """Measures in a worker, so that this process holds no model and outlives a kill for lack of memory."""
+
+    def __init__(self, pool: Pool, flags: Sequence[str], scratch: Path, uses_vllm: bool) -> None:
+        self._pool, self._flags, self._scratch, self._uses_vllm = pool, flags, scratch, uses_vllm
+
+    def memory(self, more: Sequence[str] = ()) -> Memory:
+        self._pool.close()  # a peak is that of the process's whole life
+        return self.run(measurements.memory, more)
+
+    def run(self, measurement: Callable[..., T], more: Sequence[str] = (), **options: object) -> T:
+        """`more` are flags on top of the recipe's."""
+        log, phase = self._scratch / "log.txt", self._scratch / "phase"
+        log.write_text("")
+        phase.write_text("loading")
+        job = partial(measurement, [*self._flags, *more], self._scratch, **options)
+        outcome = self._pool.run_one(job, self._scratch)
+        if not isinstance(outcome, Failure):
+            return outcome
+        if outcome.is_bad_input:
+            raise InputError(outcome.message)
+        if _NO_MEMORY.search(outcome.message):
+            where = phase.read_text() or "update"
+            remedy = _REMEDIES[where]
+            if self._uses_vllm:
+                remedy += " vllm_gpu_memory_utilization sets the share that vLLM takes."
+            raise _DoesNotFit(f"The recipe doesn't fit. Memory ran out during {where} ({outcome.message}). {remedy}")
+        last_lines = "\n".join(log.read_text(errors="replace").splitlines()[-20:])
+        raise CheckError(f"The trial step failed: {outcome.message}\nIts output ended with:\n{last_lines}")
 
 
-def _compare_gradients(run: Callable[..., Any], responses: int) -> None:
-    ours = run(trials.gradient, responses=responses)
+def _compare_gradients(runner: _Runner, responses: int) -> None:
+    ours = runner.run(measurements.gradient, responses=responses)
     try:
-        error, tolerance = run(trials.gradient, responses=responses, ours=ours)["error"], _TOLERANCES[ours["half"]]
+        stock = runner.run(measurements.gradient, responses=responses, ours=ours.batch).entries.double()
     except _DoesNotFit:
         raise CheckError(
             "The gradients can't be compared, as GRPOTrainer ran out of memory. Check again with a lower "
             "per_device_train_batch_size."
         ) from None
-    found = (
-        f"The relative error is {error:.2g}, and {'half precision' if ours['half'] else 'float32'} allows {tolerance}."
-    )
+    error, tolerance = float((ours.entries - stock).norm() / stock.norm()), _TOLERANCES[ours.is_half]
+    precision = "half precision" if ours.is_half else "float32"
+    found = f"The relative error is {error:.2g}, and {precision} allows {tolerance}."
     if not error <= tolerance:  # NaN too, as when there is no gradient to compare
         raise CheckError(
             f"The gradient doesn't match GRPOTrainer's. {found} Check again with --entropy_backend trl --pack_tokens "
             "false, which turn the tuned path off."
         )
-    head, rows = "tuned" if ours["head"] else "stock", "packed" if ours["packed"] else "padded"
-    _say(f"Gradient: matches GRPOTrainer's, with the {head} head and {rows} rows. {found}")
+    _say(f"Gradient: matches GRPOTrainer's, with {ours.path}. {found}")
 
 
-def _settings_to_try(args: Any, plan: Plan, checkpointing: bool) -> Iterator[str]:
+def _compare_times(runner: _Runner, batches: Batches, part: int) -> Timing:
+    ours = runner.run(measurements.timing, responses=part)
+    step = batches.step(ours.seconds, part)
+    try:
+        stock = runner.run(measurements.timing, responses=part, stock=True)
+        stock_row = _row("GRPOTrainer", batches.step(stock.seconds, part))
+    except _DoesNotFit:
+        stock_row = "  GRPOTrainer   ran out of memory"
+    print(f"{'Seconds a step':<16}{'sampling':>10}{'grading':>10}{'update':>10}{'total':>10}")
+    print(_row("trl-zvp", step), stock_row, sep="\n")
+    length = sum(map(len, ours.batch.responses)) / part
+    scaled = f", of the {batches.responses} in a rollout batch, and scaled up" if part < batches.responses else ""
+    _say(f"This was timed on {part} responses{scaled}. Ours had {length:,.0f} tokens on average.")
+    _say(f"Time: {batches.duration(sum(step))}")
+    return ours
+
+
+def _settings_to_try(args: RunConfig, batches: Batches, checkpointing: bool) -> Iterator[str]:
     """Only such as leave the update as it is."""
     if checkpointing:
         yield "--activation_checkpointing false"
     has_entropy_term = args.top_entropy_quantile < 1 or args.entropy_coef or args.use_adaptive_entropy
-    if plan.can_double and args.loss_type != "bnpo" and not has_entropy_term:  # those are means over a micro-batch
-        line = f"--per_device_train_batch_size {2 * plan.micro_batch}"
-        line += f" --gradient_accumulation_steps {plan.accumulation // 2}"
+    if batches.can_double and args.loss_type != "bnpo" and not has_entropy_term:  # those are means over a micro-batch
+        line = f"--per_device_train_batch_size {2 * batches.micro_batch}"
+        line += f" --gradient_accumulation_steps {batches.accumulation // 2}"
         yield line + (f" --steps_per_generation {args.steps_per_generation // 2}" if args.steps_per_generation else "")
 
 
-def _find_faster(run: Callable[..., Any], lines: list[str], plan: Plan, ours: Any) -> None:
+def _find_faster(runner: _Runner, lines: list[str], batches: Batches, ours: Timing) -> None:
     """Each setting is tried on top of those that have helped, on the responses and rewards of our timed step."""
-    part, best, advice = len(ours["batch"][1]), "", ""
-    fastest = before = plan.step(ours["seconds"], part)[-1]
+    part, best, advice = len(ours.batch.responses), "", ""
+    fastest = before = batches.step(ours.seconds, part)[-1]
     for line in lines:
         more = f"{best} {line}".split()
         try:
-            update = plan.step(run(trials.timing, more, responses=part, on=ours["batch"])["seconds"], part)[-1]
-            worst = run(trials.memory, more) if update <= _MOST_TIME * fastest else None
+            timed = runner.run(measurements.timing, more, responses=part, on=ours.batch)
+            update = batches.step(timed.seconds, part)[-1]
+            worst = runner.memory(more) if update <= _MOST_TIME * fastest else None
         except _DoesNotFit:
             continue
-        if worst and worst["peak"] <= _MOST_MEMORY * worst["capacity"]:
+        if worst and worst.peak <= _MOST_MEMORY * worst.capacity:
             best, fastest = " ".join(more), update
-            advice = f"the update takes {update:.1f} seconds in place of {before:.1f}, and the peak is {_memory(worst)}"
+            advice = f"the update takes {update:.1f} seconds in place of {before:.1f}, and the peak is {_peak(worst)}"
     if best:
         _say(f"Faster: {advice}, with these flags:")
         print(f"  {best}")
@@ -158,8 +175,8 @@ def _find_faster(run: Callable[..., Any], lines: list[str], plan: Plan, ours: An
         print("".join(f"  {line}\n" for line in lines), end="")
 
 
-def _memory(worst: Any) -> str:
-    return f"{worst['peak'] / 2**30:.1f} of {worst['capacity'] / 2**30:.1f} GiB"
+def _peak(worst: Memory) -> str:
+    return f"{worst.peak / 2**30:.1f} of {worst.capacity / 2**30:.1f} GiB"
 
 
 def _row(name: str, step: list[float]) -> str:

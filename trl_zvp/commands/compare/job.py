@@ -1,164 +1,183 @@
-"""What one process of a comparison does: check the plan and score the starting model, or train and score one run."""
+"""What a worker does for a comparison: check the task and score the starting model, or train and score one run."""
 
-import copy
 import itertools
-import json
-import math
-from dataclasses import dataclass, replace
+import time
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainerControl, TrainerState
+from transformers.trainer_utils import IntervalStrategy, SaveStrategy
 
+from trl_zvp import defaults
 from trl_zvp.callbacks.alarms import Alarms
-from trl_zvp.callbacks.clock import Clock
+from trl_zvp.callbacks.budget import Budget
 from trl_zvp.choices import Method
-from trl_zvp.code_digests import code_digest, logic_digest
+from trl_zvp.commands.compare.factory import BuiltTrainer, Settings, TrainerFactory
+from trl_zvp.commands.compare.length import RunLength
 from trl_zvp.commands.compare.scoring import SCORING_SETTINGS, score
-from trl_zvp.commands.compare.source import Source
-from trl_zvp.config import LENGTH
+from trl_zvp.config import MonitoredGRPOConfig
 from trl_zvp.errors import InputError
-from trl_zvp.evaluation.regrading import require_same_rewards
+from trl_zvp.recipe import RECIPE_VERSION
+from trl_zvp.report.verdicts import RunScore
 from trl_zvp.store.checkpoints import last_whole_checkpoint
-from trl_zvp.store.files import GRADED, SCORE, Record, describe_changes
-from trl_zvp.trainers.composed import ComposedTrainer
+from trl_zvp.store.files import ROLLOUT_STATE, SCORE
+from trl_zvp.store.record import RunRecord
 from trl_zvp.trainers.data_checks import require_fitting_data
 from trl_zvp.trainers.description import data_digest
 
-_UNBOUNDED = 10**9  # updates, where the budget is of seconds
+_GRPO: Settings = dict(Method()._asdict())
 
 
-@dataclass(frozen=True)
-class Budget:
-    """What all runs have the same amount of: `rollouts`, `updates`, `seconds` of updates, or `hours` of everything."""
+class Baseline(NamedTuple):
+    """What the user's own trainer shows of a comparison."""
 
-    kind: str
-    size: float | None
-    updates: int = 0  # the recipe's own length
+    record: RunRecord
+    length: RunLength
+    stored_defaults: Settings
+    learning_rate: float
+    zvp_alpha: float
+    uses_vllm_server: bool
+    load_seconds: float
 
-    def settled(self, trainer: ComposedTrainer) -> "Budget":
-        """With the size that the recipe's length gives when no group is dropped."""
-        args, updates = trainer.args, trainer.planned_updates
-        if args.max_hours and not self.size and self.kind != "hours":
-            raise InputError("compare doesn't go by max_hours. Give --budget seconds and --budget_size instead.")
-        own = updates if self.kind == "updates" else args.max_rollouts or args.rollouts_in(updates)
-        return replace(self, size=self.size or own, updates=updates)
 
-    def apply(self, args: Any, is_trial: bool = False) -> None:
-        """Set the length of a run. Where that is far from the recipe's, the warm-up keeps its share of it."""
-        assert self.size is not None
-        share = min(args.get_warmup_steps(self.updates) / self.updates, 0.5 if is_trial else 1)
-        args.max_rollouts = args.max_hours = None
-        args.max_steps = math.ceil(self.size) if self.kind == "updates" else -1
-        if self.kind == "rollouts":
-            args.max_rollouts = max(int(self.size), args.rollouts_in(1) * is_trial)
-            args.apply_rollout_budget()
-        elif self.kind == "seconds":
-            args.warmup_steps, args.max_steps = int(share * _UNBOUNDED), _UNBOUNDED
-        elif self.kind == "hours":
-            args.max_hours = self.size
-        if is_trial and self.kind != "seconds":
-            args.warmup_steps = share
+class RunSpec(NamedTuple):
+    """A trial is scored but not saved, and stops once its reward has clearly fallen. `deadline` is a monotonic time."""
 
-    def is_spent(self, trainer: ComposedTrainer, seconds: float) -> bool:
-        assert self.size is not None
-        by_rollouts = self.kind == "rollouts" and self.size - trainer.rollouts < trainer.args.generation_batch_size
-        by_seconds = self.kind == "seconds" and seconds >= self.size
-        return by_rollouts or by_seconds or trainer.state.global_step >= trainer.state.max_steps
+    label: str
+    settings: Settings
+    seed: int
+    length: RunLength
+    is_trial: bool = False
+    deadline: float | None = None
+
+
+def start(
+    factory: TrainerFactory, methods: Mapping[str, Settings], length: RunLength, folder: Path, stored: RunRecord | None
+) -> Baseline:
+    """Refuse bad input, and any change from the `stored` record. Score the starting model unless that is done."""
+    if stored is not None:
+        factory = replace(factory, stored_defaults=_stored_defaults(factory, folder, stored))
+    if factory.build_trainer is None:  # before the trainer, since a new config resets accelerate's state
+        factory.check(methods)
+    began = time.monotonic()
+    built = factory.build(_GRPO, 0, folder, with_record=True)
+    load_seconds = time.monotonic() - began
+    with closing(built.trainer) as trainer:
+        args = trainer.args
+        if factory.build_trainer is not None:
+            factory.check(methods, args)
+        for label, settings in methods.items():
+            if args.use_vllm and (names := sorted(SCORING_SETTINGS & settings.keys())):
+                raise InputError(f"The method {label} sets {names[0]}, so with vLLM it can't be scored as others are.")
+        length = length.settled(trainer)
+        record = _record(built, methods, length)
+        if stored is not None:
+            if changes := "; ".join(stored.differences(record).values()):
+                raise InputError(f"output_dir holds another comparison: {changes}. Use another one.")
+            record = stored | record
+        if not SCORE.exists(folder):
+            require_fitting_data(trainer, "train_dataset", trainer.train_dataset)
+            prompts = min(args.generation_batch_size // trainer.num_generations, 8)
+            trainer.sample_groups(list(itertools.islice(trainer.train_dataset, prompts)))  # a reward may fail here
+            SCORE.write(folder, dict(score(built, 0)))
+        length.apply(trainer)  # it may not pay for one update
+    is_served = args.use_vllm and args.vllm_mode == "server"
+    return Baseline(
+        record, length, factory.stored_defaults, args.learning_rate, args.zvp_alpha, is_served, load_seconds
+    )
+
+
+def _stored_defaults(factory: TrainerFactory, folder: Path, stored: RunRecord) -> Settings:
+    """Nothing where the defaults are still the same, since some of them follow a method's own settings."""
+    reading: Settings = {}
+    if factory.build_trainer is None:
+        task, args, _ = factory.recipe(_GRPO)
+        version = stored.settings.get("recipe_version", 1)
+        if task.recipe_version is None and version != RECIPE_VERSION:
+            reading["recipe_version"] = version
+    else:
+        with closing(factory.build(_GRPO, 0, folder).trainer) as trainer:
+            args = trainer.args
+    kept = {name: stored.settings.get(name, defaults.EARLIER[name]) for name in defaults.unset(args)}
+    if all(getattr(args, name) == value for name, value in kept.items()):
+        return reading
+    return reading | kept
+
+
+def _record(built: BuiltTrainer, methods: Mapping[str, Settings], length: RunLength) -> RunRecord:
+    args, rules = built.trainer.args, {}
+    # GRPO's own record leaves out what only another method reads.
+    settings = {name: value for name, value in vars(args).items() if name.startswith(("zvp_", "greso_", "fill_"))}
+    settings |= {"budget": [length.kind, length.size], "num_generations_eval": built.trainer.num_generations_eval}
+    for label, own in methods.items():
+        rule = own["advantage_rule"]
+        settings[f"the method {label}"] = own
+        rules[f"the rule of {label}"] = [rule if callable(rule) else Method(str(rule)).rule]
+    inputs = {"the held-out data": [data_digest(data) for data in built.held_out.values()]}
+    return built.record | RunRecord(settings, inputs) | RunRecord.of_code(rules)
+
+
+def run(factory: TrainerFactory, spec: RunSpec, folder: Path) -> RunScore:
+    """Train one method on one seed, from its last checkpoint if it has one, then save and score it."""
+    built = factory.build(spec.settings | {"run_name": folder.name}, spec.seed, folder)
+    with closing(built.trainer) as trainer:
+        args, reward_weights = trainer.args, trainer.reward_weights.clone()
+        checkpoint = last_whole_checkpoint(folder, weights_only=args.save_only_model)
+        spec.length.apply(trainer, spec.is_trial)
+        if spec.is_trial:
+            args.save_strategy, args.eval_strategy = SaveStrategy.NO, IntervalStrategy.NO
+            args.keep_best = args.load_best_model_at_end = args.eval_on_start = False
+            trainer.add_callback(_StopIfHopeless(trainer.alarms))
+        if spec.deadline is not None:
+            trainer.add_callback(_UntilDeadline(spec.deadline, trainer.budget, args, checkpoint))
+        trainer.train(str(checkpoint) if checkpoint else None)
+        if not spec.is_trial:
+            trainer.save_model()
+
+        flags = []
+        if not spec.length.is_spent(trainer):
+            flags.append("stopped before its budget was spent")
+        if args.load_best_model_at_end:
+            flags.append("loaded its best checkpoint, which the held-out problems chose")
+        result = RunScore(label=spec.label, seed=spec.seed, alarms=list(trainer.alarms.fired), flags=flags)
+        result["seconds"], result["updates"] = trainer.budget.update_seconds, trainer.state.global_step
+        result["rollouts"], result["generated_tokens"] = trainer.rollouts, trainer.generated_tokens
+        trainer.reward_weights = reward_weights  # a callback may have changed them
+        if SCORING_SETTINGS & spec.settings.keys():
+            trainer.optimizer = None  # its memory is needed for a second model
+            built = factory.build(_GRPO, spec.seed, folder)
+            built.trainer.sample_from(trainer.model)
+            built.trainer.state = trainer.state
+        return result | score(built, spec.seed)
 
 
 class _StopIfHopeless(TrainerCallback):
     def __init__(self, alarms: Alarms) -> None:
         self._alarms = alarms
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_step_end(self, args: MonitoredGRPOConfig, state: TrainerState, control: TrainerControl, **_: object) -> None:
         control.should_training_stop |= "fell" in self._alarms.fired
 
 
-def _common(seed: int, folder: Path) -> Record:
-    return Method()._asdict() | {"seed": seed, "output_dir": str(folder)}
+class _UntilDeadline(TrainerCallback):
+    """Gives a run the time that is left, whatever a kill or loading took. It saves after each tenth, and at the end."""
 
+    def __init__(self, deadline: float, budget: Budget, args: MonitoredGRPOConfig, checkpoint: Path | None) -> None:
+        self._deadline, self._budget = deadline, budget
+        args.save_strategy, args.save_total_limit = SaveStrategy.STEPS, args.save_total_limit or 2
+        # The schedule is placed by this as the checkpoint loads.
+        args.max_hours = self._hours(ROLLOUT_STATE.read(checkpoint)["seconds"] if checkpoint else 0.0)
 
-def start(source: Source, methods: dict[str, Record], budget: Budget, folder: Path, stored: Record | None) -> Record:
-    """Refuse bad input, and score the starting model unless that is done. Returns what the comparison is made of."""
-    if source.build_trainer is None:  # before the trainer, since a new config resets accelerate's state
-        source.check(methods)
-    trainer, held_out, description = built = source.build(_common(0, folder), describe=True)
-    args = trainer.args
-    if source.build_trainer is not None:
-        source.check(methods, args)
-    for label, settings in methods.items():
-        if args.use_vllm and (names := sorted(SCORING_SETTINGS & settings.keys())):
-            raise InputError(f"The method {label} sets {names[0]}, so with vLLM it can't be scored as the others are.")
-        rule = (
-            settings["advantage_rule"]
-            if callable(settings["advantage_rule"])
-            else Method(settings["advantage_rule"]).rule
-        )
-        description[f"the method {label}"] = settings | {"code": code_digest(rule)}
-        description[f"the rule of {label}"] = logic_digest(rule)
-    # Only a method that reads one of these shows its value.
-    description |= {n: getattr(args, n) for n in args.own_settings(args) if n.startswith(("zvp_", "greso_", "fill_"))}
-    description = {name: value for name, value in description.items() if name not in LENGTH}
-    budget = budget.settled(trainer)
-    description |= {"budget": [budget.kind, budget.size], "num_generations_eval": trainer.num_generations_eval}
-    description["the held-out data"] = [data_digest(data) for data in held_out.values()]
-    description = json.loads(json.dumps(description, default=lambda value: getattr(value, "__name__", str(value))))
-    if stored and (changes := describe_changes(stored, description)):
-        raise InputError(f"{folder.parent} holds another comparison: {changes}. Use another output_dir.")
-    # The responses of a trained model may show an edit that those of the starting model don't.
-    for path in (
-        sorted(folder.parent.glob(f"*/{GRADED.name}"), key=lambda path: path.parent != folder)[:4] if stored else ()
-    ):
-        require_same_rewards(trainer, path.parent, folder.parent)
-    budget.apply(copy.copy(args))
-    if not SCORE.exists(folder):
-        require_fitting_data(trainer, "train_dataset", trainer.train_dataset)
-        prompts = min(args.generation_batch_size // trainer.num_generations, 8)
-        trainer.sample_groups(list(itertools.islice(trainer.train_dataset, prompts)))  # a reward that fails does so now
-        SCORE.write(folder, score(built, 0, folder))
-    own = {"learning_rate": args.learning_rate, "zvp_alpha": args.zvp_alpha}
-    own["one_server"] = bool(args.use_vllm and args.vllm_mode == "server")
-    return {
-        "description": (stored or {}) | description,
-        "budget": [budget.kind, budget.size, budget.updates],
-        "own": own,
-    }
+    def _hours(self, seconds_trained: float) -> float:
+        return (seconds_trained + max(self._deadline - time.monotonic(), 1)) / 3600
 
+    def on_train_begin(self, args: MonitoredGRPOConfig, *_: object, **__: object) -> None:
+        args.max_hours = self._hours(self._budget.seconds)
+        self._tenth, self._saved_at = 360 * args.max_hours, self._budget.seconds
 
-def run(
-    source: Source, label: str, settings: Record, seed: int, budget: Budget, folder: Path, is_trial: bool = False
-) -> Record:
-    """Train one method on one seed, from its last checkpoint if it has one, then save and score it.
-
-    A trial is scored but not saved, and stops once its reward has clearly fallen.
-    """
-    built = source.build(settings | {"seed": seed, "output_dir": str(folder), "run_name": folder.name})
-    trainer, args, weights = built.trainer, built.trainer.args, built.trainer.reward_weights.clone()
-    budget.apply(args, is_trial)
-    if is_trial:
-        args.save_strategy, args.eval_strategy = type(args.save_strategy)("no"), type(args.eval_strategy)("no")
-        args.keep_best = args.load_best_model_at_end = args.eval_on_start = False
-        trainer.add_callback(_StopIfHopeless(trainer.alarms))
-    checkpoint = last_whole_checkpoint(folder, weights_only=args.save_only_model)
-    trainer.add_callback(clock := Clock(checkpoint, budget.size if budget.kind == "seconds" else None))
-    trainer.train(str(checkpoint) if checkpoint else None)
-    if not is_trial:
-        trainer.save_model()
-    result = {"label": label, "seed": seed, "seconds": clock.seconds, "updates": trainer.state.global_step}
-    result |= {
-        "rollouts": trainer.rollouts,
-        "generated_tokens": trainer.generated_tokens,
-        "alarms": [*trainer.alarms.fired],
-    }
-    flags = {
-        "stopped before its budget was spent": not budget.is_spent(trainer, clock.seconds),
-        "loaded its best checkpoint, which the held-out problems chose": args.load_best_model_at_end,
-    }
-    trainer.reward_weights = weights  # a callback may have changed them
-    if SCORING_SETTINGS & settings.keys():
-        trainer.optimizer = None  # its memory is needed for a second model
-        built = source.build(_common(seed, folder))
-        built.trainer.sample_from(trainer.model)
-        built.trainer.state = trainer.state
-    return result | score(built, seed, folder) | {"flags": list(filter(flags.get, flags))}
+    def on_step_begin(self, args: MonitoredGRPOConfig, _: TrainerState, control: TrainerControl, **__: object) -> None:
+        if self._budget.seconds - self._saved_at >= self._tenth and not args.keep_best:  # which saves as often
+            control.should_save, self._saved_at = True, self._budget.seconds

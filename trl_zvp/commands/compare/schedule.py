@@ -1,44 +1,53 @@
 """Work through a comparison's runs, seed by seed."""
 
-import functools
 import itertools
-import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from tqdm.auto import tqdm
 
-from trl_zvp.commands.compare import job
+from trl_zvp.commands.compare.experiment import Experiment, is_finished, read_score
+from trl_zvp.commands.compare.factory import CHOOSING, REPORTING, StrPath, TrainerFactory
+from trl_zvp.commands.compare.job import Baseline, RunSpec
+from trl_zvp.commands.compare.length import RunLength
 from trl_zvp.commands.compare.methods import folder_name, parse_methods
-from trl_zvp.commands.compare.pool import Pool
-from trl_zvp.commands.compare.search import search
-from trl_zvp.commands.compare.source import CHOOSING, REPORTING, Source
+from trl_zvp.commands.compare.search import new_searches, run_searches
+from trl_zvp.commands.pool import Pool, share_gpus
 from trl_zvp.errors import InputError, NoVerdictError, require_choice, require_count, require_number
 from trl_zvp.report.page import write_report
-from trl_zvp.report.verdicts import judge_methods, paired_seeds, print_comparison
-from trl_zvp.store.files import COMPARISON, PLAN, SCORE, Record
-from trl_zvp.store.saved_models import weight_files
-from trl_zvp.store.writing import sole_writer
+from trl_zvp.report.verdicts import (
+    Comparison,
+    ComparisonPlan,
+    RunScore,
+    compare_methods,
+    paired_seeds,
+    print_comparison,
+)
+from trl_zvp.store.files import COMPARISON, PLAN, SCORE
+from trl_zvp.store.folders import owning
+from trl_zvp.trainers.composed import ComposedTrainer
 
+_FILES = ("start", "tuning", "*-seed*", COMPARISON.name, "report.html")
 _TRIALS_IN_A_RUN = 4  # the length of a run over that of a trial, with `tune`
 
 
 def compare(
-    config: str | os.PathLike[str] | Callable[..., Any] | None = None,
-    methods: Sequence[str] | Mapping[str, Mapping[str, Any]] = ("grpo", "zvp"),
+    config: StrPath | Callable[..., ComposedTrainer] | None = None,
+    methods: Sequence[str] | Mapping[str, Mapping[str, object]] = ("grpo", "zvp"),
     seeds: int | Sequence[int] = 3,
-    output_dir: str | os.PathLike[str] = "runs/compare",
+    output_dir: StrPath = "runs/compare",
     *,
-    build_trainer: Callable[..., Any] | None = None,
+    build_trainer: Callable[..., ComposedTrainer] | None = None,
     budget: str = "rollouts",
     budget_size: float | None = None,
-    benchmarks: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
+    benchmarks: StrPath | Sequence[StrPath] = (),
     workers: int | None = None,
     flags: Sequence[str] = (),
     tune: bool = False,
-) -> dict[str, Any]:
+) -> Comparison:
     """Train and score each method on each seed, and print the verdicts. Returns what `comparison.json` holds.
 
     The same call resumes, and more seeds or methods add to what is there.
@@ -59,50 +68,50 @@ def compare(
         tune: First find each method's own learning rate, on another seed and on one half of the held-out problems.
             The comparison is then scored on the other half.
     """
-    chosen, folder, pool, seeds = parse_methods(methods), Path(output_dir), Pool(workers), _listed(seeds)
+    chosen, folder, seeds = parse_methods(methods), Path(output_dir), _listed(seeds)
     require_choice("budget", budget, ("rollouts", "updates", "seconds"))
     if budget_size is not None or budget == "seconds":
         require_number("budget_size", budget_size, low=1)
-    source = replace(Source.of(config, build_trainer, flags, benchmarks, chosen), half=REPORTING if tune else None)
+    if config and build_trainer:
+        raise InputError("Give either a recipe, or a function that builds a trainer.")
+    factory = TrainerFactory.of(config or build_trainer, flags, benchmarks, chosen)
 
-    with sole_writer(folder, "compare"):
-        is_used = weight_files(folder) or any(folder.glob("*-seed*/")) or COMPARISON.exists(folder)
-        if is_used and not PLAN.exists(folder):
-            raise InputError(f"{folder} holds something else than this comparison. Use another output_dir.")
-        stored = PLAN.read(folder) if PLAN.exists(folder) else {"description": None, "methods": [], "seeds": []}
+    with owning(folder, _FILES, PLAN.name), closing(Pool(share_gpus(workers))) as pool:
         if not PLAN.exists(folder):
-            (folder / "start" / SCORE.name).unlink(missing_ok=True)
-        elif tune == (stored.get("tuned") is None):
-            raise InputError(f"{folder} holds a comparison with{'out' * tune} --tune. Use another output_dir.")
+            PLAN.write(folder, {"methods": [], "seeds": []})
+        plan = cast(ComparisonPlan, PLAN.read(folder))
+        was_tuned = plan.get("tuned") is not None
+        if "description" in plan and tune != was_tuned:
+            kind = "with" if was_tuned else "without"
+            raise InputError(f"{folder} holds a comparison {kind} --tune. Use another output_dir.")
         print("Checking the task and scoring the starting model.", flush=True)
-        call = functools.partial(
-            job.start, source, chosen, job.Budget(budget, budget_size), folder / "start", stored["description"]
-        )
-        plan = pool.start(call, folder / "start")
-        plan["methods"] = list(dict.fromkeys([*chosen, *stored["methods"]]))
-        plan["seeds"] = sorted({*seeds, *stored["seeds"]})
-        # A comparison from an earlier release has been looked at once.
-        plan["looks"] = stored.get("looks") or {label: [n] for label, n in paired_seeds(_runs(folder, stored)).items()}
-        plan["tuned"] = stored.get("tuned", {}) if tune else None
-        PLAN.write(folder, plan)
-        if tune and (new := {label: settings for label, settings in chosen.items() if label not in plan["tuned"]}):
-            plan["tuned"] |= _tuned(source, new, plan, folder / "tuning", pool)
-            PLAN.write(folder, plan)
+        experiment = Experiment(replace(factory, half=REPORTING if tune else None), chosen, pool)
+        baseline = experiment.begin(folder / "start", RunLength(budget, budget_size or 0), plan.get("description"))
+        if "looks" not in plan:  # a comparison from an earlier release has been looked at once
+            plan["looks"] = {label: [count] for label, count in paired_seeds(_scores(folder, plan)).items()}
+        plan["description"], plan["budget"] = baseline.record.as_json(), baseline.length
+        plan["methods"] = list(dict.fromkeys([*chosen, *plan["methods"]]))
+        plan["seeds"] = sorted({*seeds, *plan["seeds"]})
+        tuned = plan.get("tuned") or {}
+        plan["tuned"] = tuned if tune else None
+        PLAN.write(folder, dict(plan))
+        if tune and (new := {label: settings for label, settings in chosen.items() if label not in tuned}):
+            tuned |= _tuned(replace(experiment, methods=new).on_half(CHOOSING), baseline, folder / "tuning")
+            PLAN.write(folder, dict(plan))
 
-        size, todo = job.Budget(*plan["budget"]), {}
+        runs = {}
         for seed, label in itertools.product(seeds, chosen):
-            if not SCORE.exists(run := folder / folder_name(label, seed)) or "failed" in SCORE.read(run):
-                settings = chosen[label] | (plan["tuned"] or {}).get(label, {})
-                todo[run] = label, seed, functools.partial(job.run, source, label, settings, seed, size, run)
-        for score in tqdm(pool.run(todo), "Comparing", len(todo), unit="run", smoothing=0, disable=not todo):
+            if not is_finished(run := folder / folder_name(label, seed)):
+                runs[run] = RunSpec(label, chosen[label] | tuned.get(label, {}), seed, baseline.length)
+        for score in tqdm(experiment.train(runs), "Comparing", len(runs), unit="run", smoothing=0, disable=not runs):
             _tell(score, folder)
             _summarise(folder, plan)
-        for label, count in paired_seeds(_runs(folder, plan)).items():
+        for label, count in paired_seeds(_scores(folder, plan)).items():
             plan["looks"][label] = sorted({*plan["looks"].get(label, ()), count})
-        PLAN.write(folder, plan)
+        PLAN.write(folder, dict(plan))
         comparison = _summarise(folder, plan)
-        print_comparison(comparison)
-        print(f"\nWrote {write_report([folder], folder)}")
+    print_comparison(comparison)
+    print(f"\nWrote {write_report([folder], folder)}")
     return comparison
 
 
@@ -111,20 +120,22 @@ def compare_command(**options: Any) -> None:
     comparison = compare(**options)
     methods, baseline = comparison["methods"], comparison["methods"][comparison["baseline"]]
     for name, method in methods.items():
-        has_interval = method["scores"] if method is baseline else (method["difference"] or {}).get("low") is not None
+        difference = method["difference"]
+        has_interval = method["scores"] if method is baseline else difference and difference["low"] is not None
         if (method["failed"] or baseline["failed"]) and not has_interval:
             raise NoVerdictError(f"Failed runs leave {name} without a verdict. Mend the cause, and run this again.")
 
 
-def _tuned(source: Source, methods: dict[str, Record], plan: Record, folder: Path, pool: Pool) -> dict[str, Record]:
+def _tuned(experiment: Experiment, baseline: Baseline, folder: Path) -> dict[str, dict[str, float]]:
     print("Searching each method's learning rate.", flush=True)
-    source, (kind, size, updates) = replace(source, half=CHOOSING), plan["budget"]
-    if not SCORE.exists(folder / "start"):
-        pool.start(
-            functools.partial(job.start, source, {}, job.Budget(kind, size), folder / "start", None), folder / "start"
-        )
-    searches = search(source, methods, plan["own"], job.Budget(kind, size / _TRIALS_IN_A_RUN, updates), folder, pool)
-    return {label: each.for_a_run(_TRIALS_IN_A_RUN) for label, each in searches.items()}
+    searches = new_searches(experiment, baseline, experiment.score_start(folder / "start"))
+    run_searches(experiment, searches, baseline.length._replace(size=baseline.length.size / _TRIALS_IN_A_RUN), folder)
+    for search in searches:
+        if search.failure:
+            raise NoVerdictError(
+                f"A trial of {search.label} in {folder} failed: {search.failure}. Mend the cause, and run this again."
+            )
+    return {search.label: search.settings(search.best) for search in searches}
 
 
 def _listed(seeds: int | Sequence[int]) -> list[int]:
@@ -136,7 +147,7 @@ def _listed(seeds: int | Sequence[int]) -> list[int]:
     return list(seeds)
 
 
-def _tell(score: Record, folder: Path) -> None:
+def _tell(score: RunScore, folder: Path) -> None:
     """A run's own output goes to its log, so say here what the user mustn't miss."""
     label, seed = score["label"], score["seed"]
     if "failed" in score:
@@ -146,15 +157,16 @@ def _tell(score: Record, folder: Path) -> None:
         tqdm.write(f"Warning: {label} raised {', '.join(score['alarms'])} on seed {seed}. {log} says what to do.")
 
 
-def _runs(folder: Path, plan: Record) -> dict[str, dict[int, Record]]:
-    places = {label: {seed: folder / folder_name(label, seed) for seed in plan["seeds"]} for label in plan["methods"]}
-    return {
-        label: {seed: SCORE.read(run) for seed, run in seeds.items() if SCORE.exists(run)}
-        for label, seeds in places.items()
-    }
+def _scores(folder: Path, plan: ComparisonPlan) -> dict[str, dict[int, RunScore]]:
+    scores: dict[str, dict[int, RunScore]] = {label: {} for label in plan["methods"]}
+    for label, seed in itertools.product(plan["methods"], plan["seeds"]):
+        if SCORE.exists(run := folder / folder_name(label, seed)):
+            scores[label][seed] = read_score(run)
+    return scores
 
 
-def _summarise(folder: Path, plan: Record) -> Record:
-    verdicts = judge_methods(_runs(folder, plan), SCORE.read(folder / "start"), plan)
-    COMPARISON.write(folder, verdicts | {"budget": {"kind": plan["budget"][0], "size": plan["budget"][1]}})
-    return COMPARISON.read(folder)
+def _summarise(folder: Path, plan: ComparisonPlan) -> Comparison:
+    comparison = compare_methods(_scores(folder, plan), read_score(folder / "start"), plan)
+    kind, size, _ = plan["budget"]
+    COMPARISON.write(folder, {**comparison, "budget": {"kind": kind, "size": size}})
+    return cast(Comparison, COMPARISON.read(folder))

@@ -2,17 +2,15 @@
 
 import math
 import time
-from pathlib import Path
 from statistics import fmean
 
 from transformers import set_seed
 
-from trl_zvp.commands.compare.source import Built
+from trl_zvp.commands.compare.factory import BuiltTrainer
 from trl_zvp.errors import InputError
-from trl_zvp.evaluation.regrading import keep_graded
 from trl_zvp.method.gains import by_problem
 from trl_zvp.method.rollouts import Rollouts
-from trl_zvp.store.files import Record
+from trl_zvp.report.verdicts import METRICS, RunScore
 from trl_zvp.store.sampling import Sampling
 from trl_zvp.task import ROLES, SETTINGS
 
@@ -25,11 +23,12 @@ SCORING_SETTINGS = {
 }
 
 
-def score(built: Built, seed: int, folder: Path) -> Record:
+def score(built: BuiltTrainer, seed: int) -> RunScore:
     """Means over the data sets. Methods with one seed draw the same random numbers."""
     trainer, began = built.trainer, time.monotonic()
     # Neither the rewards that a run has seen, nor how far it came, may change how it is scored.
-    state, trainer.classifier.seen = trainer.state, {}
+    trainer.classifier.restart()
+    state = trainer.state
     state.global_step = state.max_steps = state.global_step or max(trainer.planned_updates, 1)
     set_seed(seed)
     results = [trainer.sample_groups(data) for data in built.held_out.values()]
@@ -38,22 +37,23 @@ def score(built: Built, seed: int, folder: Path) -> Record:
     problems = [by_problem(rollouts, binary) for rollouts in results]
     if any(set(each["reward"]) == {None} for each in problems):
         raise InputError("The rewards gave None for every held-out problem.")
-    keep_graded(trainer, [row for data in built.held_out.values() for row in data], joined, folder)
-    means = {
-        metric: fmean(fmean(x for x in each[metric] if x is not None) for each in problems)
-        if problems[0][metric]
-        else None
-        for metric in ("accuracy", "reward")
-    }
+
+    def mean(metric: str) -> float:
+        return fmean(fmean(value for value in each[metric] if value is not None) for each in problems)
+
+    errors = {name: math.hypot(*(_error(each, name) for each in results)) / len(results) for name in METRICS}
+    most_graded = max(int(each.correctness.isfinite().sum()) for each in results)
     finite = joined.correctness[joined.correctness.isfinite()]
-    return means | {
-        "errors": {metric: math.hypot(*(_error(each, metric) for each in results)) / len(results) for metric in means},
-        "resolution": 1 / (max(int(r.correctness.isfinite().sum()) for r in results) * len(results)) if binary else 0.0,
-        "values": [] if trainer.args.zvp_reward_threshold is not None else [float(finite.min()), float(finite.max())],
-        "by_problem": by_problem(joined, binary),
-        "sampling": str(Sampling.of(vars(trainer.args))),
-        "scoring_seconds": seconds,
-    }
+    return RunScore(
+        accuracy=mean("accuracy") if binary else None,
+        reward=mean("reward"),
+        errors=errors,
+        resolution=1 / (most_graded * len(results)) if binary else 0.0,
+        values=[float(finite.min()), float(finite.max())] if trainer.args.zvp_reward_threshold is None else [],
+        by_problem=by_problem(joined, binary),
+        sampling=str(Sampling.of(vars(trainer.args))),
+        scoring_seconds=seconds,
+    )
 
 
 def _error(rollouts: Rollouts, metric: str) -> float:

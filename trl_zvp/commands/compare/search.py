@@ -1,157 +1,169 @@
 """Find each method's learning rate, and `zvp_alpha` where it applies, from a handful of short trials.
 
-Rates lie on a ladder around the recipe's, half a power of ten apart. So few trials fit into a budget that the search
-goes by what each one says of the direction, which a general optimiser can't know.
+Values lie on a grid around the recipe's, half a power of ten apart, and index 0 is the recipe's own. So few trials fit
+into a budget that the search goes by what each one says of the direction, which a general optimiser can't know.
 """
 
-import functools
 import math
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from statistics import fmean
 
 from tqdm.auto import tqdm
 
-from trl_zvp.commands.compare import job
+from trl_zvp.commands.compare.experiment import Experiment, read_score
+from trl_zvp.commands.compare.job import Baseline, RunSpec
+from trl_zvp.commands.compare.length import RunLength
 from trl_zvp.commands.compare.methods import folder_name
-from trl_zvp.commands.compare.pool import Pool
-from trl_zvp.commands.compare.source import Source
 from trl_zvp.method.gains import show
-from trl_zvp.store.files import SCORE, Record
+from trl_zvp.report.rates import TrialRow
+from trl_zvp.report.verdicts import Metric, RunScore, listed
 
 SEED = 1_000_003  # of the trials, and so of no run that is reported
-_REACH = 6  # rungs to each side, so a factor of 1,000
+_REACH = 6  # indices to each side, so a factor of 1,000
 _ALPHA_REACH = 2
+# What torch says on a CPU and on a GPU when it samples from weights that have overflowed.
+_DIVERGED = re.compile("probability tensor contains|device-side assert")
+
+GridPoint = tuple[int, int]  # the indices of the rate and of alpha
 
 
-def next_rung(trials: dict[int, float], start: float, noise: float) -> int | None:
-    """The rung to try next, or `None` once the best has a neighbour on each side. Rung 0 is the recipe's rate."""
-    if not trials:
+def next_index(scores: Mapping[int, float], start: float, noise: float) -> int | None:
+    """The rate to try next, or `None` once the best has a neighbour on each side."""
+    if not scores:
         return 0
-    best, ruined = best_rung(trials), [rung for rung, score in trials.items() if score < start - noise]
-    if trials[best] > start + noise:
+    best, ruined = _best_index(scores), [index for index, score in scores.items() if score < start - noise]
+    if scores[best] > start + noise:
         wanted = [best + 1, best - 1]
     elif not ruined:  # nothing has moved, which mostly means too low a rate
-        wanted = [max(trials) + 2, min(trials) - 2]
-    elif min(trials) < min(ruined):  # the best rate is seldom far below one that ruins
+        wanted = [max(scores) + 2, min(scores) - 2]
+    elif min(scores) < min(ruined):  # the best rate is seldom far below one that ruins
         wanted = [min(ruined) - 1, min(ruined) - 2]
     else:
         wanted = [min(ruined) - 2]
-    return next((rung for rung in wanted if rung not in trials and abs(rung) <= _REACH), None)
+    return next((index for index in wanted if index not in scores and abs(index) <= _REACH), None)
 
 
-def best_rung(trials: dict[int, float]) -> int:
+def _best_index(scores: Mapping[int, float]) -> int:
     """Of equal scores, the lowest rate."""
-    return max(sorted(trials), key=trials.__getitem__)
+    return max(sorted(scores), key=scores.__getitem__)
+
+
+def _is_fault(trial: RunScore) -> bool:
+    """Whether it failed for a reason that says nothing of its rate."""
+    return "failed" in trial and not _DIVERGED.search(trial["failed"])
 
 
 @dataclass
 class Search:
-    """The trials of one method, by the rungs of its rate and of its alpha."""
+    """The trials of one method. `origin` has the `learning_rate` at index 0, and `zvp_alpha` if that is searched."""
 
     label: str
-    settings: Record  # with the `learning_rate` and, if that is searched, the `zvp_alpha` to start from
-    searches_alpha: bool
-    start: Record
-    trials: dict[tuple[int, int], Record] = field(default_factory=dict)
+    origin: dict[str, float]
+    start: RunScore
+    trials: dict[GridPoint, RunScore] = field(default_factory=dict)
 
     @property
-    def metric(self) -> str:
-        scores = [self.start, *(trial for trial in self.trials.values() if "failed" not in trial)]
-        return "reward" if any(score["accuracy"] is None for score in scores) else "accuracy"
+    def finished(self) -> dict[GridPoint, RunScore]:
+        return {point: trial for point, trial in self.trials.items() if "failed" not in trial}
 
-    def value(self, trial: Record) -> float:
-        return -math.inf if "failed" in trial or "fell" in trial["alarms"] else trial[self.metric]
+    @property
+    def failure(self) -> str | None:
+        """Why the search ended early, or has no rate to give."""
+        faults = [trial for trial in self.trials.values() if _is_fault(trial) or not self.finished]
+        return faults[0]["failed"] if faults else None
+
+    @property
+    def metric(self) -> Metric:
+        is_graded = any(score["accuracy"] is None for score in (self.start, *self.finished.values()))
+        return "reward" if is_graded else "accuracy"
 
     @property
     def noise(self) -> float:
         """Two standard errors of the difference between two scores."""
-        errors = [score["errors"][self.metric] for score in (self.start, *self.trials.values()) if "errors" in score]
-        return 2 * math.sqrt(2) * sum(errors) / len(errors)
+        return 2 * math.sqrt(2) * fmean(score["errors"][self.metric] for score in (self.start, *self.finished.values()))
 
     @property
-    def best(self) -> tuple[int, int]:
-        """Alpha leaves the recipe's only for a clear gain."""
-        rate = best_rung(self._rates())
-        alphas = self._alphas(rate)
-        return rate, best_rung(alphas) if max(alphas.values()) > alphas[0] + self.noise else 0
+    def best(self) -> GridPoint:
+        """Among the finished trials. Alpha leaves the recipe's only for a clear gain."""
+        values = {point: self.value(trial) for point, trial in self.finished.items()}
+        rate = _best_index({rate: value for (rate, alpha), value in values.items() if alpha == 0})
+        alphas = {alpha: value for (own, alpha), value in values.items() if own == rate}
+        return rate, _best_index(alphas) if max(alphas.values()) > alphas[0] + self.noise else 0
 
-    def _rates(self) -> dict[int, float]:
-        return {rate: self.value(trial) for (rate, alpha), trial in self.trials.items() if alpha == 0}
+    def value(self, trial: RunScore) -> float:
+        if "failed" in trial or "fell" in trial["alarms"]:
+            return -math.inf
+        return trial[self.metric] or 0.0
 
-    def _alphas(self, rate: int) -> dict[int, float]:
-        return {alpha: self.value(trial) for (own, alpha), trial in self.trials.items() if own == rate}
-
-    def next_trial(self) -> tuple[int, int] | None:
-        if (rate := next_rung(self._rates(), self.start[self.metric], self.noise)) is not None:
+    def next_point(self) -> GridPoint | None:
+        if any(map(_is_fault, self.trials.values())):
+            return None
+        rates = {rate: self.value(trial) for (rate, alpha), trial in self.trials.items() if alpha == 0}
+        if (rate := next_index(rates, self.start[self.metric] or 0.0, self.noise)) is not None:
             return rate, 0
+        if "zvp_alpha" not in self.origin or not self.finished:
+            return None
         rate, alpha = self.best
-        wanted = [(rate, each) for each in (alpha + 1, alpha - 1) if abs(each) <= _ALPHA_REACH and self.searches_alpha]
-        return next((rungs for rungs in wanted if rungs not in self.trials), None)
+        wanted = [(rate, index) for index in (alpha + 1, alpha - 1) if abs(index) <= _ALPHA_REACH]
+        return next((point for point in wanted if point not in self.trials), None)
 
-    def choice(self, rungs: tuple[int, int]) -> Record:
-        names = ("learning_rate", "zvp_alpha")[: 1 + self.searches_alpha]
-        return {
-            name: float(f"{self.settings[name] * 10 ** (rung / 2):.2g}")
-            for name, rung in zip(names, rungs, strict=False)
-        }
+    def settings(self, point: GridPoint) -> dict[str, float]:
+        settings = dict(self.origin)
+        for name, index in zip(("learning_rate", "zvp_alpha"), point, strict=True):
+            if name in settings:
+                settings[name] = float(f"{settings[name] * 10 ** (index / 2):.2g}")
+        return settings
 
-    def for_a_run(self, times_as_long: float) -> Record:
-        """The best settings, at a lower rate: a trial has to hurry, and ends before a high rate does its harm.
-
-        If no higher rate was tried, the best one is likely still too low, and stays as it is.
-        """
-        choice, has_peaked = self.choice(self.best), self.best[0] < max(self._rates())
-        rate = choice["learning_rate"] * max(times_as_long * has_peaked, 1) ** (-1 / 3)
-        return choice | {"learning_rate": float(f"{rate:.2g}")}
-
-    def record(self, metric: str) -> list[Record]:
-        """What `tuning.json` and the report say of each trial."""
-        return [
-            {"method": self.label, **self.choice(rungs), "score": trial.get(metric), "updates": trial.get("updates")}
-            | {"stopped": trial.get("failed") or ("its reward fell" if "fell" in trial["alarms"] else None)}
-            for rungs, trial in self.trials.items()
-        ]
+    def rows(self, metric: Metric) -> list[TrialRow]:
+        rows = []
+        for point, trial in self.trials.items():
+            settings = self.settings(point)
+            row = TrialRow(method=self.label, learning_rate=settings["learning_rate"], score=trial.get(metric))
+            row["updates"], row["stopped"] = trial.get("updates"), trial.get("failed")
+            if "fell" in trial.get("alarms", ()):
+                row["stopped"] = "its reward fell"
+            if "zvp_alpha" in settings:
+                row["zvp_alpha"] = settings["zvp_alpha"]
+            rows.append(row)
+        return rows
 
 
-def search(
-    source: Source,
-    methods: dict[str, Record],
-    own: Record,
-    budget: job.Budget,
-    folder: Path,
-    pool: Pool,
-    may_go_on: Callable[[], bool] = lambda: True,
-) -> dict[str, Search]:
-    """`folder` holds the score of the `start`, and gets the trials. `own` has the recipe's rate and alpha."""
-    searches = {}
-    for label, settings in methods.items():
-        shapes = settings["advantage_rule"] == "zvp" and "zvp_alpha" not in settings and own["zvp_alpha"] > 0
-        first = {name: own[name] for name in ("learning_rate", "zvp_alpha")[: 1 + shapes]}
-        searches[label] = Search(label, first | settings, shapes, SCORE.read(folder / "start"))
-    while due := {label: rungs for label, each in searches.items() if (rungs := each.next_trial()) is not None}:
-        places, runs = {}, dict[Path, Any]()
-        for label, rungs in due.items():
-            choice = searches[label].choice(rungs)
-            places[label] = place = folder / folder_name(f"{label} {' '.join(map(str, choice.values()))}", SEED)
-            call = functools.partial(job.run, source, label, methods[label] | choice, SEED, budget, place, True)
-            runs |= {} if SCORE.exists(place) else {place: (label, SEED, call)}
-        if runs and all(each.trials for each in searches.values()) and not may_go_on():
-            break
-        list(pool.run(runs))
-        for label, rungs in due.items():
-            searches[label].trials[rungs] = SCORE.read(places[label])
-            metric = searches[label].metric
-            tqdm.write(_line(searches[label].record(metric)[-1], metric))
+def new_searches(experiment: Experiment, baseline: Baseline, start: RunScore) -> list[Search]:
+    searches = []
+    for label, settings in experiment.methods.items():
+        origin = {"learning_rate": float(str(settings.get("learning_rate", baseline.learning_rate)))}
+        if settings["advantage_rule"] == "zvp" and "zvp_alpha" not in settings and baseline.zvp_alpha > 0:
+            origin["zvp_alpha"] = baseline.zvp_alpha
+        searches.append(Search(label, origin, start))
     return searches
 
 
-def _line(trial: Record, metric: str) -> str:
-    tried = ", ".join(f"{name} {trial[name]:g}" for name in ("learning_rate", "zvp_alpha") if name in trial)
-    result = (
-        f"{metric} {show(trial['score'], metric)} after {trial['updates']} updates"
-        if trial["updates"] is not None
-        else "failed"
-    )
-    return f"{trial['method']} with {tried}: {result}" + (f"; {trial['stopped']}" if trial["stopped"] else "")
+def run_searches(
+    experiment: Experiment,
+    searches: list[Search],
+    length: RunLength,
+    folder: Path,
+    may_go_on: Callable[[], bool] = lambda: True,
+) -> None:
+    """Add a trial to each search, round after round. Those that `folder` holds are read, and not run again."""
+    while due := [(search, point) for search in searches if (point := search.next_point()) is not None]:
+        runs = {}
+        for search, point in due:
+            tried = search.settings(point)
+            name = folder_name(f"{search.label} {' '.join(map(str, tried.values()))}", SEED)
+            runs[folder / name] = RunSpec(search.label, experiment.methods[search.label] | tried, SEED, length, True)
+        is_new = not all(place.exists() for place in runs)
+        if is_new and all(search.trials for search in searches) and not may_go_on():
+            return
+        list(experiment.train(runs))
+        list(experiment.train({place: spec for place, spec in runs.items() if _is_fault(read_score(place))}))
+        for (search, point), place in zip(due, runs, strict=True):
+            search.trials[point] = read_score(place)
+            row = search.rows(search.metric)[-1]
+            results = [] if row["score"] is None else [f"{search.metric} {show(row['score'], search.metric)}"]
+            results.append("failed" if row["updates"] is None else f"{row['updates']} updates")
+            stopped = f"; {row['stopped']}" if row["stopped"] else ""
+            tqdm.write(f"{search.label} with {listed(search.settings(point))}: {' after '.join(results)}{stopped}")

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from transformers import TrainerCallback
+from trl import GRPOTrainer
 
 
 class ScriptedBatch(NamedTuple):
@@ -28,7 +29,7 @@ class StepProfiler(TrainerCallback):
         seconds: Of the latest step, if it began with sampling.
     """
 
-    def __init__(self, trainer: Any, announce: Callable[[str], Any]) -> None:
+    def __init__(self, trainer: GRPOTrainer, announce: Callable[[str], object]) -> None:
         self.script: Callable[[list[list[int]]], ScriptedBatch] | None = None
         self.grades, self.batch = False, ScriptedBatch([], [], [])
         self.seconds: dict[str, float] = {}
@@ -45,23 +46,23 @@ class StepProfiler(TrainerCallback):
         now = time.perf_counter()
         self.seconds[phase], self._since = self.seconds.get(phase, 0.0) + now - self._since, now
 
-    def on_step_begin(self, *_: Any, **__: Any) -> None:
+    def on_step_begin(self, *_: object, **__: object) -> None:
         self._lap("before")
         self.seconds = {}
 
-    def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
+    def on_pre_optimizer_step(self, *_: object, **__: object) -> None:
         self._lap("passes")
 
-    def on_step_end(self, *_: Any, **__: Any) -> None:
+    def on_step_end(self, *_: object, **__: object) -> None:
         self._lap("optimizer")
 
-    def _scored(self, inputs: Any) -> Any:
+    def _scored(self, inputs: list[dict[str, object]]) -> dict[str, torch.Tensor]:
         self._announce("sampling")
         batch = self._score(inputs)
         self._lap("scoring")  # the old policy's and the reference model's log-probabilities
         return batch
 
-    def _sampled(self, prompts: list[Any]) -> tuple[Any, ...]:
+    def _sampled(self, prompts: list[object]) -> tuple[Any, ...]:
         trainer = self._trainer
         engine = trainer.vllm_generation if trainer.use_vllm else trainer.generation_config
         name = "max_completion_length" if trainer.use_vllm else "max_new_tokens"
@@ -89,7 +90,7 @@ class StepProfiler(TrainerCallback):
             rest[0] = [[[token, *row[0][1:]] for token in ids] for row, ids in zip(rest[0], responses, strict=True)]
         return prompts, responses, masks, completions, log_probs and [[0.0] * len(ids) for ids in responses], *rest
 
-    def _graded(self, *args: Any) -> torch.Tensor:
+    def _graded(self, *args: object) -> torch.Tensor:
         self._lap("scoring")
         self._announce("grading")
         if self.grades or not self.script:

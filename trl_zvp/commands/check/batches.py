@@ -7,7 +7,7 @@ from typing import NamedTuple
 TIMED_RESPONSES = {"cpu": 16, "cuda": 256}
 
 
-class Plan(NamedTuple):
+class Batches(NamedTuple):
     """A recipe's batches and length. `budgeted` says that `max_rollouts` is what ends it."""
 
     micro_batch: int

@@ -1,0 +1,137 @@
+"""The stages of a tuning. Each stores what it found, so that the same command goes on after it."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import cast
+
+from tqdm.auto import tqdm
+
+from trl_zvp.commands.compare.experiment import Experiment, read_score
+from trl_zvp.commands.compare.factory import CHOOSING, REPORTING, StrPath, TrainerFactory
+from trl_zvp.commands.compare.job import Baseline, RunSpec
+from trl_zvp.commands.compare.length import RunLength
+from trl_zvp.commands.compare.methods import parse_methods
+from trl_zvp.commands.pool import Pool, share_gpus
+from trl_zvp.commands.tune.choosing import choose
+from trl_zvp.commands.tune.results import write_results
+from trl_zvp.errors import InputError, NoVerdictError, require_number
+from trl_zvp.report.page import write_report
+from trl_zvp.report.rates import Tuning
+from trl_zvp.report.verdicts import listed
+from trl_zvp.store.files import TUNING
+from trl_zvp.store.folders import owning
+from trl_zvp.trainers.composed import ComposedTrainer
+
+_FILES = ("trials", "start", "best", "report.html")
+_SAVE_EVERY = 5  # seconds
+
+
+def tune(
+    config: StrPath | Callable[..., ComposedTrainer] | None = None,
+    methods: Sequence[str] | Mapping[str, Mapping[str, object]] = ("grpo", "zvp"),
+    *,
+    hours: float,
+    output_dir: StrPath = "runs/tune",
+    benchmarks: StrPath | Sequence[StrPath] = (),
+    workers: int | None = None,
+    flags: Sequence[str] = (),
+) -> Tuning:
+    """Search each method's learning rate, then train the winner for the time that is left. Returns `tuning.json`.
+
+    The same call resumes. `config` is a recipe's YAML file, or a function that builds a trainer. It and the other
+    arguments are as in `compare`.
+
+    Args:
+        hours: For everything, on the clock. The recipe's own length doesn't count.
+        output_dir: Gets the model in `best/`, its `recipe.yaml`, `tuning.json` and `report.html`.
+    """
+    began, chosen, folder = time.monotonic(), parse_methods(methods), Path(output_dir)
+    require_number("hours", hours, low=1e-6)
+    factory = replace(TrainerFactory.of(config, flags, benchmarks, chosen), half=CHOOSING)
+    with owning(folder, _FILES, TUNING.name):
+        state = _stored(folder, hours, list(chosen))
+        with (
+            closing(_Timer(state, folder, began, hours)) as timer,
+            closing(Pool(share_gpus(workers), timer.tick)) as pool,
+        ):
+            experiment = Experiment(factory, chosen, pool)
+            baseline = _begin(experiment, state, folder, timer)
+            if "winner" not in state:
+                state.update(choose(experiment, baseline, state, folder / "trials", timer.left))
+                timer.save()
+            if "summary" not in state:
+                _train_winner(experiment.on_half(REPORTING), baseline, state, folder, timer)
+                write_results(experiment.factory, chosen[state["winner"]], state, folder)
+                timer.save()
+    print(f"\nWrote {folder / 'best'} and {write_report([folder], folder)}.", *state["summary"], sep="\n")
+    return cast(Tuning, TUNING.read(folder))
+
+
+def _stored(folder: Path, hours: float, labels: list[str]) -> Tuning:
+    state = cast(Tuning, TUNING.read(folder)) if TUNING.exists(folder) else Tuning()
+    if "plan" not in state:  # nothing is stored yet, or the task was refused
+        state = Tuning(asked=(hours, labels), seconds=0.0)
+        TUNING.write(folder, dict(state))
+    if tuple(state["asked"]) != (hours, labels):
+        raise InputError(f"{folder} holds a tuning with other hours or methods: {state['asked']}. Use another one.")
+    return state
+
+
+class _Timer:
+    """Shows the time that is left, and stores the time that is spent, so that a kill loses only seconds of it."""
+
+    def __init__(self, state: Tuning, folder: Path, began: float, hours: float) -> None:
+        self._state, self._folder = state, folder
+        self._began = began - state["seconds"]
+        self.deadline = self._began + 3600 * hours
+        layout = "{desc}: {percentage:3.0f}%|{bar}| {postfix[0]} left"
+        self._bar = tqdm(None, "Tuning", 3600 * hours, bar_format=layout, postfix=[""], mininterval=5)
+
+    def left(self) -> float:
+        return self.deadline - time.monotonic()
+
+    def save(self) -> None:
+        self._state["seconds"] = time.monotonic() - self._began
+        TUNING.write(self._folder, dict(self._state))
+
+    def tick(self) -> None:
+        spent = time.monotonic() - self._began
+        self._bar.postfix[0] = tqdm.format_interval(max(self.left(), 0))
+        self._bar.update(min(spent, self._bar.total) - self._bar.n)
+        if "summary" not in self._state and spent - self._state["seconds"] >= _SAVE_EVERY:
+            self.save()
+
+    def close(self) -> None:
+        self._bar.close()
+
+
+def _begin(experiment: Experiment, state: Tuning, folder: Path, timer: _Timer) -> Baseline:
+    """Check the task and score the starting model, which also shows how long that takes."""
+    place, stored = folder / "trials" / "start", state.get("plan", {}).get("description")
+    baseline = experiment.begin(place, RunLength("hours", 1), stored)
+    if stored is None:
+        overhead = baseline.load_seconds + read_score(place)["scoring_seconds"]
+        if timer.left() < 3 * overhead:
+            least = (3600 * state["asked"][0] - timer.left() + 5 * overhead) / 3600
+            raise InputError(
+                f"Loading and scoring a model takes {overhead:.0f} seconds here, so tuning needs --hours {least:.2g} "
+                "or more. Fewer held-out problems would make scoring quicker."
+            )
+        state["plan"], state["overhead"] = {"description": baseline.record.as_json()}, overhead
+        timer.save()
+    return baseline
+
+
+def _train_winner(experiment: Experiment, baseline: Baseline, state: Tuning, folder: Path, timer: _Timer) -> None:
+    label, best = state["winner"], folder / "best"
+    tqdm.write(f"Training {label} with {listed(state['settings'])} for the rest of the time.")
+    scoring_seconds = experiment.score_start(folder / "start")["scoring_seconds"]
+    state.setdefault("keep_best", 11 * scoring_seconds < timer.left() / 5)
+    settings = experiment.methods[label] | state["settings"] | {"keep_best": state["keep_best"]}
+    deadline = timer.deadline - 1.5 * state["overhead"]  # for saving, the last score and the report
+    list(experiment.train({best: RunSpec(label, settings, 0, baseline.length, deadline=deadline)}))
+    if failure := read_score(best).get("failed"):
+        raise NoVerdictError(f"The winner, {label}, failed in {best}: {failure}. The same command goes on.")
