@@ -7,10 +7,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+from transformers import Qwen3Config
 
 from trl_zvp.heads.micro_batches import Cut, MicroBatch, ResponseSize, chunks, cut_by_tokens
 from trl_zvp.heads.packing import IGNORED, pack
 from trl_zvp.trainers.skipping import old_passes
+
+LONGEST_PROMPT = 200
 
 
 class Shape(NamedTuple):
@@ -21,6 +24,40 @@ class Shape(NamedTuple):
     key_heads: int
     head_size: int = 128
     vocabulary: int = 151_936
+    tied: bool = True  # whether the head shares the embeddings' weight
+
+    @property
+    def _matrices(self) -> list[tuple[int, int]]:
+        queries, keys = self.heads * self.head_size, self.key_heads * self.head_size
+        return [(self.hidden, width) for width in (queries, queries, keys, keys, *[self.intermediate] * 3)]
+
+    @property
+    def linear_weights(self) -> int:
+        return self.layers * sum(a * b for a, b in self._matrices)
+
+    @property
+    def embedding_weights(self) -> int:
+        return self.hidden * self.vocabulary * (1 if self.tied else 2)
+
+    @property
+    def cache_per_token(self) -> int:
+        """The bytes of a key and a value in each layer, in bf16."""
+        return 4 * self.layers * self.key_heads * self.head_size
+
+    def adapter_weights(self, rank: int) -> int:
+        return self.layers * sum(a + b for a, b in self._matrices) * rank
+
+    def config(self) -> Qwen3Config:
+        return Qwen3Config(
+            num_hidden_layers=self.layers,
+            hidden_size=self.hidden,
+            intermediate_size=self.intermediate,
+            num_attention_heads=self.heads,
+            num_key_value_heads=self.key_heads,
+            head_dim=self.head_size,
+            vocab_size=self.vocabulary,
+            tie_word_embeddings=self.tied,
+        )
 
 
 @dataclass(frozen=True)
@@ -50,15 +87,14 @@ class Pass(NamedTuple):
 def flops(setup: Setup, run: Pass, backward: bool, one_pass_head: bool = False) -> int:
     """Matrix products only, at 2 FLOPs a weight and token. Activation checkpointing repeats the forward pass."""
     s, frozen = setup.shape, setup.lora_rank > 0
-    queries, keys = s.heads * s.head_size, s.key_heads * s.head_size
-    layers = [(s.hidden, width) for width in (queries, queries, keys, keys, *[s.intermediate] * 3)]
-    weights = s.layers * sum(a * b for a, b in layers)
-    adapters = s.layers * sum(a + b for a, b in layers) * setup.lora_rank
-    head, attention = s.hidden * s.vocabulary * run.scored, s.layers * queries * run.squares
+    weights, adapters = s.linear_weights, s.adapter_weights(setup.lora_rank)
+    head, attention = s.hidden * s.vocabulary * run.scored, s.layers * s.heads * s.head_size * run.squares
     if not backward:
         return 2 * ((weights + adapters) * run.tokens + head + attention)
     # TRL's head takes its logits anew in the backward pass. Causal attention's backward pass is 2.5 forward passes.
-    per_head = 8 if not frozen else 4 if one_pass_head else 6
+    per_head = 4 if one_pass_head else 6
+    if not frozen:
+        per_head = 8
     return ((6 if frozen else 8) * weights + 8 * adapters) * run.tokens + per_head * head + 9 * attention
 
 
@@ -145,14 +181,8 @@ def draw(setup: Setup, skipped: float, least: int = 4096) -> list[list[ResponseS
     left_out = set(random.Random(1).sample(range(count), round(skipped * count)))
     rows: list[ResponseSize] = []
     for group in range(count):
-        prompt, median = rng.randint(60, 200), setup.limit / 4 * rng.lognormvariate(0, 0.5)
+        prompt, median = rng.randint(60, LONGEST_PROMPT), setup.limit / 4 * rng.lognormvariate(0, 0.5)
         for _ in range(setup.group):
             length = min(math.ceil(median * rng.lognormvariate(0, 0.5)), setup.limit)
             rows.append(ResponseSize(len(rows), group, prompt, length, group not in left_out))
     return chunks(rows, setup.per_rollout)
-
-
-def decoding(rows: list[ResponseSize]) -> tuple[int, int, int]:
-    """Without vLLM: the steps after the prompts' pass, and the rows that TRL and the package run in them in all."""
-    steps = max(row.response for row in rows) - 1
-    return steps, steps * len(rows), sum(row.response - 1 for row in rows)

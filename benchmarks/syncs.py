@@ -9,13 +9,13 @@ from datasets import Dataset
 from peft import LoraConfig
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
-from transformers import AutoModelForCausalLM, PrinterCallback, Qwen3Config
+from transformers import AutoModelForCausalLM, PrinterCallback
 
 from benchmarks.characters import character_tokenizer
 from benchmarks.flops import Setup, Shape
 from trl_zvp.heads.micro_batches import ResponseSize
 
-TINY = Shape(layers=1, hidden=16, intermediate=32, heads=2, key_heads=1, head_size=8, vocabulary=128)
+TINY = Shape(layers=1, hidden=16, intermediate=32, heads=2, key_heads=1, head_size=8, vocabulary=128, tied=False)
 _READS = {"item", "tolist", "numpy", "nonzero", "equal", "unique", "__bool__", "__int__", "__float__", "__index__"}
 
 
@@ -47,13 +47,10 @@ class Syncs(TorchFunctionMode):
 
 def tiny_trainer(setup: Setup, rows: list[ResponseSize], trainer_class: Any, config_class: Any, **settings: Any) -> Any:
     """Trains on one rollout batch of these lengths, in which the groups that don't run are all wrong."""
-    tokenizer, s = character_tokenizer(), setup.shape
+    tokenizer, config = character_tokenizer(), setup.shape.config()
+    config.eos_token_id = tokenizer.eos_token_id
     torch.manual_seed(0)
-    sizes = {"num_attention_heads": s.heads, "num_key_value_heads": s.key_heads, "head_dim": s.head_size}
-    sizes |= {"hidden_size": s.hidden, "intermediate_size": s.intermediate, "num_hidden_layers": s.layers}
-    model = AutoModelForCausalLM.from_config(
-        Qwen3Config(vocab_size=s.vocabulary, eos_token_id=tokenizer.eos_token_id, **sizes)
-    )
+    model = AutoModelForCausalLM.from_config(config)
 
     def rollout(prompts: list[Any], trainer: Any) -> dict[str, Any]:
         return {

@@ -1,4 +1,4 @@
-"""Count the work of the shipped recipes beside GRPOTrainer's: FLOPs, decoding steps and device syncs. Not times."""
+"""Count the work of the shipped recipes beside GRPOTrainer's: FLOPs, decoding steps, memory and device syncs."""
 
 import argparse
 import warnings
@@ -9,10 +9,13 @@ from typing import Any
 
 from trl import GRPOConfig, GRPOTrainer
 
-from benchmarks import flops, syncs
+from benchmarks import decoding, flops, syncs
+from benchmarks.decoding import Decoding
 from benchmarks.flops import Count, Setup, Shape
 from benchmarks.measure import print_row
+from benchmarks.memory import GIB, Memory
 from trl_zvp import ZVPConfig, ZVPTrainer
+from trl_zvp.generation.cache import CacheBudget
 from trl_zvp.heads.micro_batches import ResponseSize
 from trl_zvp.recipe import read_config
 
@@ -20,12 +23,12 @@ CONFIGS = Path(__file__).parents[1] / "configs"
 SHAPES = {
     "Qwen/Qwen3-1.7B-Base": Shape(layers=28, hidden=2048, intermediate=6144, heads=16, key_heads=8),
     "Qwen/Qwen3-4B-Base": Shape(layers=36, hidden=2560, intermediate=9728, heads=32, key_heads=8),
-    "Qwen/Qwen3-8B-Base": Shape(layers=36, hidden=4096, intermediate=12288, heads=32, key_heads=8),
+    "Qwen/Qwen3-8B-Base": Shape(layers=36, hidden=4096, intermediate=12288, heads=32, key_heads=8, tied=False),
 }
+# recipe: the GiB that torch finds on its card
+CARDS = {"lora_16gb": 15, "qlora_16gb": 15, "lora_24gb": 22, "lora_80gb": 79}
 # recipe: the numbers of processes to count it on
-RECIPES = dict.fromkeys(["lora_16gb", "qlora_16gb", "lora_24gb", "lora_80gb"], (1,)) | dict.fromkeys(
-    ["paper/qwen3_1.7b_math", "paper/qwen3_8b_dapo"], (1, 8)
-)
+RECIPES = dict.fromkeys(CARDS, (1,)) | dict.fromkeys(["paper/qwen3_1.7b_math", "paper/qwen3_8b_dapo"], (1, 8))
 # name: the rule, and the share of groups that it skips
 WORKLOADS = {"zvp": ("zvp", 0.0), "grpo, 40% tied": ("grpo", 0.4), "grpo, 75% tied": ("grpo", 0.75)}
 
@@ -51,6 +54,12 @@ def setup_of(recipe: str, processes: int = 1) -> Setup:
     )
 
 
+def memory_of(recipe: str) -> Memory:
+    values = settings_of(recipe)
+    share = values["vllm_gpu_memory_utilization"] if values.get("use_vllm") else 0.0
+    return Memory(setup_of(recipe), CARDS[recipe] * GIB, values.get("load_in_4bit", False), share)
+
+
 def total(count: Callable[[Setup, list[ResponseSize]], Count], setup: Setup, skipped: float = 0.0) -> Count:
     return Count(*map(sum, zip(*(count(setup, rows) for rows in flops.draw(setup, skipped)), strict=True)))
 
@@ -66,22 +75,54 @@ def print_flops(recipes: list[str]) -> None:
             rivals = {size: total(flops.stock, replace(setup, size=size)) for size in sizes}
             best = min(rivals.values(), key=lambda count: count.old + count.loss)
             counts = [rivals[setup.size], *(total(flops.ours, setup, share) for _, share in WORKLOADS.values())]
-            cells = [
-                f"{(c.old + c.loss) / (best.old + best.loss):.2f}" + f" ({c.loss / best.loss:.2f})" * setup.needs_old
-                for c in counts
-            ]
+            cells = [f"{(c.old + c.loss) / (best.old + best.loss):.2f} ({c.loss / best.loss:.2f})" for c in counts]
             updates = sum(map(len, flops.draw(setup, 0))) // setup.per_update
             print_row(recipe, processes, f"{(best.old + best.loss) / updates / 1e15:.3g}", *cells)
 
 
+def decoding_of(recipe: str, setup: Setup) -> Decoding:
+    """In all of the drawn rollout batches, within the cache of the recipe's card."""
+    memory = memory_of(recipe)
+    batches = flops.draw(setup, 0)
+    if memory.vllm_share:
+        capacity = int(memory.for_sampling) // setup.shape.cache_per_token
+        counts = [decoding.with_vllm(rows, capacity) for rows in batches]
+    else:
+        budget = CacheBudget.of(setup.shape.config(), itemsize=2, free=int(memory.for_sampling))
+        counts = [decoding.with_generate(rows, setup.limit, budget) for rows in batches]
+    return Decoding(*map(sum, zip(*counts, strict=True)))
+
+
 def print_decoding(recipes: list[str]) -> None:
-    print("\nDecoding a rollout batch. The recipes with vLLM are left out, since both trainers make the same calls.\n")
-    print_row("recipe", "steps, both trainers", "rows in a step, GRPOTrainer", "rows in a step, ours", header=True)
+    print("\nDecoding steps for each response, when a rollout batch serves one update and as the recipe samples.")
+    print("What that costs: tokens read again over those sampled, and the old log-probabilities over the update.\n")
+    titles = ("one update", "the recipe", "ratio", "rows in a step", "read again", "old log-probabilities")
+    print_row("recipe", *titles, header=True)
     for recipe in recipes:
-        if not settings_of(recipe).get("use_vllm"):
-            batches = flops.draw(setup_of(recipe), 0)
-            steps, theirs, own = map(sum, zip(*map(flops.decoding, batches), strict=True))
-            print_row(recipe, f"{steps / len(batches):.0f}", f"{theirs / steps:.1f}", f"{own / steps:.1f}")
+        if recipe in CARDS:
+            setup = setup_of(recipe)
+            narrow, wide = decoding_of(recipe, replace(setup, per_rollout=setup.per_update)), decoding_of(recipe, setup)
+            lengths = [row.response for rows in flops.draw(setup, 0) for row in rows]
+            count = total(flops.ours, setup)
+            print_row(
+                recipe,
+                f"{narrow.steps / len(lengths):.1f}",
+                f"{wide.steps / len(lengths):.1f}",
+                f"{wide.steps / narrow.steps:.2f}",
+                f"{sum(lengths) / wide.steps:.0f}",
+                f"{wide.read_again / sum(lengths):.2f}",
+                f"{count.old / count.loss:.2f}",
+            )
+
+
+def print_memory(recipes: list[str]) -> None:
+    print("\nEstimated GiB. The update's is for the longest rows.\n")
+    print_row("recipe", "card", "weights and optimiser", "update", "vLLM", "peak", "for sampling", header=True)
+    for recipe in recipes:
+        if recipe in CARDS:
+            m = memory_of(recipe)
+            sizes = (m.card, m.held, m.update, m.vllm, m.held + m.update + m.vllm, m.for_sampling)
+            print_row(recipe, *(f"{size / GIB:.1f}" for size in sizes))
 
 
 def print_syncs(recipes: list[str]) -> None:
@@ -105,7 +146,7 @@ def print_syncs(recipes: list[str]) -> None:
     print(f"\nDevice syncs in a decoding step without vLLM: {theirs:g} for GRPOTrainer, and {own:g} for ours.")
 
 
-TABLES = {"flops": print_flops, "decoding": print_decoding, "syncs": print_syncs}
+TABLES = {"flops": print_flops, "decoding": print_decoding, "memory": print_memory, "syncs": print_syncs}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks.work", description=__doc__)

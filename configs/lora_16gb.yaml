@@ -15,6 +15,8 @@ bf16: true
 num_generations: 8
 per_device_train_batch_size: 4
 gradient_accumulation_steps: 8
+# Sample for four updates at once. On a GPU a decoding step takes little longer with more rows.
+generation_batch_size: 128
 max_completion_length: 1024
 learning_rate: 2.0e-5
 warmup_steps: 10
@@ -22,5 +24,5 @@ max_steps: 300
 epsilon_high: 0.28
 
 logging_steps: 1
-save_steps: 25
+save_steps: 20
 save_total_limit: 2

@@ -5,5 +5,6 @@ dataset_name: dapo-math-17k
 output_dir: runs/lora-80gb
 
 gradient_accumulation_steps: 32
+generation_batch_size: 512
 max_completion_length: 4096
 vllm_max_model_length: 6144
