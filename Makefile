@@ -3,6 +3,11 @@ VENV ?= .venv
 # Installed only where $(PYTHON) has no torch of its own. For PyTorch's CPU build, add its index to this.
 TORCH ?= torch==2.13.0
 DEMO_DIR ?= runs/demo
+DEVICE ?= cuda
+REPORT ?= runs/gpu-report.md
+WHEELS ?= build/gpu-wheels
+# The version of Python on the machine with the GPU, which is taken to be Linux on x86-64.
+GPU_PYTHON ?= 3.12
 # The lowest versions that setup.cfg allows.
 OLDEST = trl==1.16.0 transformers==5.23.0 peft==0.22.0 accelerate==1.12.0 datasets==4.7.0
 QUICK = tests/method tests/sampling tests/test_config.py tests/trainers/test_private_names.py \
@@ -12,7 +17,7 @@ QUICK = tests/method tests/sampling tests/test_config.py tests/trainers/test_pri
 unexport PYTHONDONTWRITEBYTECODE
 PIP = $(VENV)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile
 
-.PHONY: demo test test-quick test-hooks-oldest lint test-oldest
+.PHONY: demo test test-quick test-hooks-oldest lint test-oldest gpu-report gpu-wheels
 
 demo: $(VENV)/.has-package
 	$(VENV)/bin/python -m trl_zvp demo --output_dir $(DEMO_DIR)
@@ -35,6 +40,24 @@ lint: $(VENV)/.has-dev
 
 test-oldest:
 	$(MAKE) test VENV=.venv-oldest PINS="$(OLDEST)"
+
+# Run this where there is a network, and take the folder along with the repository.
+gpu-wheels:
+	rm -f $(WHEELS)/*.whl
+	$(PYTHON) -m pip download --quiet --disable-pip-version-check --no-deps --only-binary=:all: --dest $(WHEELS) \
+		--python-version $(GPU_PYTHON) --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 \
+		--requirement benchmarks/gpu-wheels.txt
+
+# This downloads nothing. It lays the gathered wheels over $(PYTHON)'s packages, or else uses what is installed.
+gpu-report:
+ifeq ($(wildcard $(WHEELS)/*.whl),)
+	$(firstword $(wildcard $(VENV)/bin/python) $(PYTHON)) -m benchmarks.gpu_report --device $(DEVICE) --output $(REPORT)
+else
+	site=$$(mktemp -d) && trap 'rm -r "$$site"' EXIT && \
+	$(PYTHON) -m pip install --quiet --disable-pip-version-check --no-compile --no-index --no-deps --target "$$site" \
+		$(WHEELS)/*.whl && \
+	PYTHONPATH="$(CURDIR):$$site" $(PYTHON) -m benchmarks.gpu_report --device $(DEVICE) --output $(REPORT)
+endif
 
 # A torch that $(PYTHON) already has is shared through a .pth file. That works from another virtual environment too.
 $(VENV)/.has-torch:

@@ -3,15 +3,14 @@
 import argparse
 import os
 import tempfile
-from collections import Counter
 from dataclasses import replace
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
-from benchmarks.measure import apart, clock, peak_mib, print_row, spread
+from benchmarks.measure import apart, clock, peak_mib, print_row, reset_peak, spread
 from benchmarks.workload import GROUP, QWEN3_1_7B, Work, make_trainer
 from trl_zvp import ZVPConfig, ZVPTrainer
 
@@ -19,38 +18,53 @@ TRAINERS = {"GRPO": (GRPOTrainer, GRPOConfig), "ZVP": (ZVPTrainer, ZVPConfig)}
 PARTS = ["rival", "short", "long", "growth"]
 
 
+class Cost(NamedTuple):
+    """Seconds for one step, and the process's MiB. The update is all of a step but its sampling."""
+
+    step: float
+    sampling: float
+    update: float
+    idle_memory: float
+    sampling_memory: float
+    update_memory: float
+    path: str
+
+    @property
+    def memory(self) -> float:
+        return max(self.sampling_memory, self.update_memory)
+
+
 class _Stopwatch(TrainerCallback):
-    """Times the last step, and the sampling and grading in it."""
+    """Watches the last rollout batch, from the start of its sampling to the end of its last update."""
 
     def __init__(self, trainer: GRPOTrainer, device: str) -> None:
-        self.seconds: dict[str, float] = Counter()  # type: ignore[assignment]
-        self._device, roll_out = device, trainer._generate_and_score_completions
+        self._device, generate = device, trainer._generate
 
-        def timed(inputs: Any) -> Any:
-            self.seconds["rollout"] -= clock(device)
-            batch = roll_out(inputs)
-            self.seconds["rollout"] += clock(device)
-            return batch
+        def timed(prompts: list[object]) -> object:
+            reset_peak(device)
+            self.started = clock(device)
+            responses = generate(prompts)
+            self.sampled, self.sampling_memory = clock(device), peak_mib(device)
+            reset_peak(device)
+            return responses
 
-        trainer._generate_and_score_completions = timed
+        trainer._generate = timed
 
-    def on_step_begin(self, *_: Any, **__: Any) -> None:
-        self.seconds.clear()
-        self.seconds["step"] -= clock(self._device)
-
-    def on_step_end(self, *_: Any, **__: Any) -> None:
-        self.seconds["step"] += clock(self._device)
+    def on_step_end(self, *_: object, **__: object) -> None:
+        self.ended, self.update_memory = clock(self._device), peak_mib(self._device)
 
 
-def measure(work: Work, method: str, settings: dict[str, Any]) -> dict[str, float]:
-    """Seconds for the `step`, its `rollout` and its `update`, and the process's MiB when `idle` and at its peak."""
+def measure(work: Work, method: str, settings: dict[str, Any]) -> Cost:
     with tempfile.TemporaryDirectory() as scratch:
         trainer = make_trainer(work, *TRAINERS[method], scratch, **{"activation_checkpointing": False} | settings)
         trainer.add_callback(watch := _Stopwatch(trainer, work.device))
         idle = peak_mib(work.device)
         trainer.train()
-    update = watch.seconds["step"] - watch.seconds["rollout"]
-    return {**watch.seconds, "update": update, "idle": idle, "memory": peak_mib(work.device)}
+    sampling, update = (watch.sampled - watch.started) / work.updates, (watch.ended - watch.sampled) / work.updates
+    path = "trl, padded"
+    if method == "ZVP":
+        path = f"{trainer.entropy_backend}, {'packed' if trainer.path.packed else 'padded'}"
+    return Cost(sampling + update, sampling, update, idle, watch.sampling_memory, watch.update_memory, path)
 
 
 def search(work: Work) -> None:
@@ -60,8 +74,8 @@ def search(work: Work) -> None:
         settings = {"per_device_train_batch_size": size, "activation_checkpointing": checkpointing}
         for method in TRAINERS:
             cost = apart(work.device, measure, work, method, settings)
-            memory = (f"{cost[name]:,.0f}" for name in ("idle", "memory"))
-            print_row(method, size, "on" if checkpointing else "off", f"{cost['update']:.1f}", *memory)
+            memory = f"{cost.idle_memory:,.0f}", f"{cost.memory:,.0f}"
+            print_row(method, size, "on" if checkpointing else "off", f"{cost.update:.1f}", *memory)
 
 
 def compare(work: Work, repeats: int, rival: dict[str, Any]) -> None:
@@ -78,8 +92,10 @@ def compare(work: Work, repeats: int, rival: dict[str, Any]) -> None:
             ]
             cells = []
             for name, form in ((part, ".1f"), ("memory", ",.0f")):
-                cells += [format(median(cost[name] for cost in costs), form) for costs in zip(*pairs, strict=True)]
-                cells.append(spread([ours[name] / theirs[name] for theirs, ours in pairs]))
+                cells += [
+                    format(median(getattr(cost, name) for cost in costs), form) for costs in zip(*pairs, strict=True)
+                ]
+                cells.append(spread([getattr(ours, name) / getattr(theirs, name) for theirs, ours in pairs]))
             print_row("LoRA" if lora else "all", part, *cells)
 
 
@@ -90,7 +106,7 @@ def growth(work: Work) -> None:
     print_row("ten times the", "update time", "peak memory", header=True)
     for name, larger in works.items():
         cost = apart(work.device, measure, larger, "ZVP", {})
-        print_row(name, *(f"{cost[what] / base[what]:.1f}" for what in ("update", "memory")))
+        print_row(name, f"{cost.update / base.update:.1f}", f"{cost.memory / base.memory:.1f}")
 
 
 if __name__ == "__main__":

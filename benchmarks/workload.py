@@ -14,6 +14,7 @@ from transformers.utils.logging import disable_progress_bar
 
 from benchmarks.characters import character_tokenizer
 from trl_zvp import load_problems
+from trl_zvp.precision import emulates_bf16
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QWEN3_1_7B = {
@@ -26,12 +27,14 @@ QWEN3_1_7B = {
     "head_dim": 128,
     "tie_word_embeddings": True,
 }
+TINY_QWEN3 = QWEN3_1_7B | {"vocab_size": 1024, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
+TINY_QWEN3 |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
 GROUP = 8
 
 
 @dataclass(frozen=True)
 class Work:
-    """SmolLM2 on GSM8K in float32, or with a `shape`, random weights in bf16 on prompts of 128 tokens."""
+    """SmolLM2 on GSM8K in float32, or with a `shape`, random weights in half precision on prompts of 128 tokens."""
 
     device: str
     median: int  # tokens in a response
@@ -39,29 +42,34 @@ class Work:
     data: str | None = None
     lora: bool = True
     sampled: bool = False  # whether the model writes the responses, or `rollout_func` hands them in
-    prompts: int = 4
+    prompts: int = 4  # in an update
+    updates: int = 1  # on a rollout batch
 
     def lengths(self, step: int) -> list[int]:
-        """Quantiles of a log-normal, the longest of 32 four times the median. Step 0 only warms up."""
-        size = self.prompts * GROUP
+        """Quantiles of a log-normal, the longest of 32 four times the median. The first batch only warms up."""
+        size = self.updates * self.prompts * GROUP
         spread = [
             NormalDist().inv_cdf((i % 32 + 0.5) / min(size, 32)) / NormalDist().inv_cdf(63 / 64) for i in range(size)
         ]
         lengths = [max(round(self.median * 4**z), 1) for z in spread]
         random.Random(step).shuffle(lengths)
-        return lengths if step or self.device == "cuda" else [2] * size
+        if step:
+            return lengths
+        return [length // 8 + 1 for length in lengths] if self.device == "cuda" else [2] * size
 
 
 def make_trainer(work: Work, trainer_class: Any, config_class: Any, folder: str, **settings: Any) -> Any:
-    """A trainer for two steps, in which every response has its length from `work`."""
+    """A trainer for two rollout batches, in which every response has its length from `work`."""
     disable_progress_bar()
     torch.manual_seed(0)
     micro_batch = settings.setdefault("per_device_train_batch_size", GROUP)
     args = config_class(
         folder,
         use_cpu=work.device == "cpu",
-        bf16=work.shape is not None,
-        max_steps=2,
+        bf16=work.shape is not None and not emulates_bf16(),
+        fp16=work.shape is not None and emulates_bf16(),
+        max_steps=2 * work.updates,
+        generation_batch_size=work.updates * work.prompts * GROUP,
         num_generations=GROUP,
         gradient_accumulation_steps=work.prompts * GROUP // micro_batch,
         max_completion_length=max(work.lengths(1)),
@@ -106,15 +114,16 @@ def make_trainer(work: Work, trainer_class: Any, config_class: Any, folder: str,
 
 
 def _load(work: Work) -> tuple[Any, Any, Dataset]:
-    size = 2 * work.prompts
+    prompts_a_batch = work.updates * work.prompts
+    size = 2 * prompts_a_batch
     if work.shape is None:
         data = load_problems(work.data or "openai/gsm8k", config_name=None if work.data else "main")
         model = AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32).to(work.device)
-        brief = [[{"role": "system", "content": ""}, {"role": "user", "content": "?"}]] * work.prompts  # for step 0
-        prompts = Dataset.from_dict({"prompt": brief + data["prompt"][work.prompts : size]})
+        brief = [[{"role": "system", "content": ""}, {"role": "user", "content": "?"}]] * prompts_a_batch  # for step 0
+        prompts = Dataset.from_dict({"prompt": brief + data["prompt"][prompts_a_batch:size]})
         return model, AutoTokenizer.from_pretrained(SMOLLM2, padding_side="left"), prompts
     tokenizer = character_tokenizer()
     with torch.device(work.device):
-        dtype = torch.bfloat16 if work.lora else torch.float32
-        model = AutoModelForCausalLM.from_config(Qwen3Config(**work.shape), dtype=dtype)
+        half = torch.float16 if emulates_bf16() else torch.bfloat16
+        model = AutoModelForCausalLM.from_config(Qwen3Config(**work.shape), dtype=half if work.lora else torch.float32)
     return model, tokenizer, Dataset.from_dict({"prompt": [f"{row:04}" * 32 for row in range(size)]})

@@ -1,5 +1,6 @@
 """The formulas of `benchmarks.work` against real trainers, and the aims that its counts must meet."""
 
+import functools
 from dataclasses import replace
 
 import pytest
@@ -8,12 +9,15 @@ import trl
 from torch.utils import flop_counter
 from trl import GRPOConfig, GRPOTrainer
 
-from benchmarks import flops, syncs, work
+from benchmarks import decoding, flops, syncs, work
 from benchmarks.flops import Setup
 from tests.heads.test_packing import linear_rows
 from tests.support import EOS, make_trainer
 from tests.trainers.test_skipping import quick_collections  # noqa: F401
 from trl_zvp import MonitoredGRPOTrainer, ZVPConfig
+from trl_zvp.generation import local
+from trl_zvp.generation.cache import CacheBudget
+from trl_zvp.heads.micro_batches import ResponseSize
 
 SETUP = Setup(syncs.TINY._replace(layers=2), lora_rank=0, group=4, size=2, per_update=16, per_rollout=16, limit=60)
 aten = torch.ops.aten
@@ -25,6 +29,11 @@ FORMULAS = {
         flop_counter.sdpa_backward_flop_count(q, q, q, q) // 2
     ),
 }
+
+
+@pytest.fixture
+def fewer_draws(monkeypatch):
+    monkeypatch.setattr(flops, "draw", functools.partial(flops.draw, least=512))
 
 
 def counted(setup, rows, *classes):
@@ -66,14 +75,31 @@ def test_grpo_trainer_pads_as_counted(monkeypatch):
     assert tokens == seen
 
 
-def test_the_rows_of_the_decoding_steps(tmp_path):
+@pytest.mark.parametrize(("free", "sets_aside"), [(10**9, False), (120_000, True)])
+def test_the_decoding_steps_are_those_of_the_sampler(tmp_path, monkeypatch, free, sets_aside):
+    monkeypatch.setattr(local, "free_bytes", lambda _: free)
     trainer = make_trainer(tmp_path, max_completion_length=40)
-    trainer.generation_config.sequence_bias = [[[EOS], 3.0]]
-    tokens = linear_rows(trainer)
-    responses = trainer._generate(["?"] * 8)[1]
-    steps, theirs, ours = flops.decoding([flops.Row(0, 0, 1, len(ids)) for ids in responses])
-    assert (len(tokens[1:]), sum(tokens[1:])) == (steps, ours)
-    assert ours < theirs
+    trainer.generation_config.sequence_bias = [[[EOS], 2.0]]
+    passes = linear_rows(trainer)
+    responses = trainer._generate(["?"] * 12)[1]
+    sizes = [ResponseSize(place, 0, 1, len(ids)) for place, ids in enumerate(responses)]
+    count = decoding.with_generate(sizes, 40, CacheBudget.of(trainer.model.config, 4, free))
+    assert count.steps == len(passes)
+    assert (count.read_again > 0) == sets_aside
+
+
+def test_the_model_of_vllms_scheduler():
+    """Two rows of 2 + 4 tokens. A cache of 8 holds both for three steps; then the second waits, and is read again."""
+    sizes = [ResponseSize(place, place, 2, 4) for place in range(2)]
+    assert decoding.with_vllm(sizes, capacity=100) == (4, 0)
+    assert decoding.with_vllm(sizes, capacity=8) == (5, 5)
+
+
+@pytest.mark.parametrize("recipe", ["lora_16gb", "lora_24gb"])
+def test_the_recipes_decode_in_at_most_four_tenths_of_the_steps_of_one_update_at_a_time(fewer_draws, recipe):
+    setup = work.setup_of(recipe)
+    narrow = work.decoding_of(recipe, replace(setup, per_rollout=setup.per_update))
+    assert work.decoding_of(recipe, setup).steps <= 0.4 * narrow.steps
 
 
 def test_only_reads_from_the_device_are_syncs():
@@ -93,7 +119,7 @@ def test_the_aims_on_an_update_of_the_papers_large_scale(processes, skipped, aim
     assert flops.ours(setup, rows).loss <= aim * flops.stock(setup, rows).loss
 
 
-def test_the_tables(capsys):
+def test_the_tables(fewer_draws, capsys):
     for table in work.TABLES.values():
         table(["lora_16gb"])
-    assert capsys.readouterr().out.count("\n| lora_16gb | ") == 3
+    assert capsys.readouterr().out.count("\n| lora_16gb | ") == len(work.TABLES)

@@ -29,6 +29,8 @@ def recipe(tmp_path, problem_file):
 
 @pytest.mark.parametrize("weights", WEIGHTS)
 def test_from_check_to_a_scored_model(tmp_path, recipe, problem_file, capfd, weights):
+    if weights == "qlora":
+        pytest.importorskip("bitsandbytes")
     own = WEIGHTS[weights] | {"save_strategy": "steps", "save_steps": 2}
     assert main(["check", *recipe("run", **own)]) == 0
     assert main(["probe", *recipe("run", **own)]) == 0

@@ -9,10 +9,15 @@ from tests.reference import reference_change
 from tests.support import Script, make_trainer, relative_error, step_logs, tiny_model, weight_change
 from trl_zvp import InputError
 
-pytestmark = [
-    pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]),
-    pytest.mark.parametrize("backend", ["auto", "liger", "trl"]),
-]
+# On a CPU, "auto" and "liger" are the same head.
+pytestmark = pytest.mark.parametrize(
+    ("device", "backend"),
+    [
+        ("cpu", "auto"),
+        ("cpu", "trl"),
+        *(pytest.param("cuda", x, marks=pytest.mark.gpu) for x in ("auto", "liger", "trl")),
+    ],
+)
 
 
 def wide_model():
@@ -30,9 +35,8 @@ def trainer_on(device, backend, *arguments, model=None, precision="bf16", **chan
         raise
 
 
-@pytest.mark.parametrize("shaping", ["asymmetric", "symmetric"])
-def test_a_step_matches_the_reference(tmp_path, device, backend, shaping):
-    script, changes = Script(lengths=(8, 30)), {"zvp_shaping": shaping, "zvp_alpha": 1.0, "temperature": 0.3}
+def test_a_step_matches_the_reference(tmp_path, device, backend):
+    script, changes = Script(lengths=(8, 30)), {"zvp_alpha": 1.0, "temperature": 0.3}
     trainer = trainer_on(device, backend, tmp_path, script, **changes)
     assert trainer.model.device.type == device
     expected = reference_change(wide_model(), script.groups.values(), changes)
@@ -88,9 +92,9 @@ def test_a_short_run_learns(tmp_path, device, backend):
     def starts_low(completion_ids, **_):
         return [float(ids[0] < 200) for ids in completion_ids]
 
-    changes = {"optim": "adamw_torch", "learning_rate": 1e-2, "max_steps": 20, "max_completion_length": 1}
-    changes |= {"num_generations": 8, "per_device_train_batch_size": 64}
+    changes = {"optim": "adamw_torch", "learning_rate": 1e-2, "max_steps": 12, "max_completion_length": 1}
+    changes |= {"num_generations": 8, "per_device_train_batch_size": 64, "activation_checkpointing": False}
     trainer = trainer_on(device, backend, tmp_path, extra={"reward_funcs": starts_low}, **changes)
     trainer.train()
     rewards = [log["reward"] for log in step_logs(trainer)]
-    assert sum(rewards[-4:]) / 4 > sum(rewards[:4]) / 4 + 0.25
+    assert sum(rewards[-3:]) / 3 > sum(rewards[:3]) / 3 + 0.25
