@@ -75,7 +75,7 @@ def test_grpo_trainer_pads_as_counted(monkeypatch):
     assert tokens == seen
 
 
-@pytest.mark.parametrize(("free", "sets_aside"), [(10**9, False), (120_000, True)])
+@pytest.mark.parametrize(("free", "sets_aside"), [(10**9, False), (85_000, True)])
 def test_the_decoding_steps_are_those_of_the_sampler(tmp_path, monkeypatch, free, sets_aside):
     monkeypatch.setattr(local, "free_bytes", lambda _: free)
     trainer = make_trainer(tmp_path, max_completion_length=40)
