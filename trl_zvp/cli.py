@@ -11,6 +11,7 @@ from typing import Any
 
 import trl_zvp
 from trl_zvp.errors import CheckError, InputError, NoVerdictError, SamplingLimitError, ZVPWarning
+from trl_zvp.evaluation.config import flags as evaluation_flags
 from trl_zvp.grading.calls import arose_in_reward
 from trl_zvp.redaction import without_secrets
 
@@ -88,41 +89,10 @@ def build_parser() -> argparse.ArgumentParser:
     add("--output_dir")
 
     summary = "score a model on held-out problems; run it again to resume"
-    add = command("eval", "commands.evaluate:evaluate", summary, None, "evaluation.evaluate:evaluate_model")
+    add = command("eval", "commands.evaluate:evaluate", summary)
     add("--config", metavar="FILE.yaml", help="a recipe, which these flags and those of train override")
-    add("--model_name_or_path", help="a model, an adapter or a checkpoint")
-    add("--benchmarks", "--eval_dataset_name", nargs="+", metavar="NAME_OR_FILE")
-    add("--output_dir", help="(eval/ in the model's folder)")
-    add("--sampling", help="paper, or training for the run's own settings; the next four flags override it")
-    add("--num_samples", type=int, metavar="K", help="responses for each problem")
-    add("--max_completion_length", type=int)
-    add("--temperature", type=float, help="0 is greedy")
-    add("--top_p", type=float)
-    add("--prompt_template", help="chat, user, base, raw, or a text with fields (the one used in training)")
-    add("--problem_column", help="(found by its name)")
-    add("--answer_column", help="(found by its name)")
-    add("--system_prompt")
-    add("--keep_chat_template", **switch, help="send a text template as a user's message")
-    add("--reward_funcs", nargs="+", metavar="PATH", help="(those used in training)")
-    add("--reward_model_name_or_path")
-    add("--tools", nargs="*", metavar="PATH", help="(those used in training)")
-    add("--environment_factory", metavar="PATH", help="(the one used in training)")
-    add("--max_tool_calling_iterations", type=int)
-    add("--reward_weights", nargs="+", type=float)
-    add("--zvp_correctness_reward", nargs="+", metavar="NAME", help="the reward that is reported")
-    add("--zvp_reward_threshold", type=float, help="a reward above it is right")
-    add("--split", "--dataset_test_split", help="of a saved or Hub data set (test, else validation)")
-    add("--config_name", "--dataset_config", help="of a Hub data set")
-    add("--max_problems", "--max_eval_problems", type=int, help="a fixed random subset of each benchmark")
-    add("--seed", type=int, help="of the sampling")
-    add("--batch_size", type=int, help="responses generated at once (as many as fit; 512 with vLLM)")
-    add("--dtype", help="(the model's own on a GPU, float32 on a CPU)")
-    add("--load_in_4bit", **switch, help="(as in training)")
-    add("--model_revision")
-    add("--base_model", help="where an adapter's base model is (where it was in training)")
-    add("--trust_remote_code", **switch)
-    add("--use_vllm", **switch)
-    add("--vllm_gpu_memory_utilization", type=float)
+    for names, options in evaluation_flags():
+        add(*names, **options | switch if options.get("type") is bool else options)
 
     add = command(
         "report", "commands.report:report", "write one HTML page on runs", "Wrote {}", "report.page:write_report"
@@ -152,7 +122,7 @@ def _print_messages_plainly() -> None:
     logger.handlers = [logging.StreamHandler()]
     show = warnings.showwarning
 
-    def show_ours_briefly(message: Any, category: type[Warning], *where: Any, **more: Any) -> None:
+    def show_ours_briefly(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> None:
         if category is ZVPWarning:
             print(f"\nWarning: {message}", file=sys.stderr)
         else:

@@ -4,7 +4,8 @@ import argparse
 import json
 import logging
 import os
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from types import SimpleNamespace
@@ -25,6 +26,7 @@ from trl_zvp.store.loading import SavedModel
 logger = logging.getLogger(__name__)
 
 RECIPE_VERSION = 2
+_LARGEST, _DEEPEST = 1_000_000, 30  # a recipe's characters with its aliases written out, and its levels
 
 
 @dataclass
@@ -107,7 +109,10 @@ class Recipe(NamedTuple):
 
 
 def parse_recipe(
-    argv: Sequence[str], prog: str = "trl-zvp train", overrides: dict[str, Any] | None = None, training: bool = True
+    argv: Sequence[str],
+    prog: str = "trl-zvp train",
+    overrides: Mapping[str, object] | None = None,
+    training: bool = True,
 ) -> Recipe:
     """Read `--config FILE`, the flags that override it, and `overrides` on top. Every bad key is reported at once.
 
@@ -142,8 +147,8 @@ def parse_recipe(
     if not settings["model_name_or_path"]:
         faults.append("model_name_or_path is missing. Give it in the config file, or as --model_name_or_path.")
     if faults:
-        where = f"{found.config or 'The command'} has {len(faults)} faults:\n  " * (len(faults) > 1)
-        raise InputError(where + "\n  ".join(faults))
+        heading = [f"{found.config or 'The command'} has {len(faults)} faults:"] if len(faults) > 1 else []
+        raise InputError("\n  ".join(heading + faults))
     os.environ.update({name: str(value) for name, value in environment.items()})
     insists_on_bf16 = "bf16" in flagged and settings["bf16"] and torch.accelerator.is_available()
     if training and not settings["use_cpu"] and not insists_on_bf16:
@@ -203,10 +208,31 @@ def read_config(path: Path, _seen: tuple[Path, ...] = ()) -> dict[str, Any]:
     if path.resolve() in _seen:
         raise InputError(f"{path} extends itself.")
     try:
-        values = yaml.safe_load(path.read_bytes())
-    except (OSError, yaml.YAMLError) as error:
+        if path.stat().st_size > _LARGEST:
+            raise ValueError(f"it has more than {_LARGEST:,} bytes")
+        text = path.read_bytes()
+        _require_plain(yaml.compose(text, yaml.SafeLoader))
+        values = yaml.safe_load(text)
+    except (OSError, RecursionError, ValueError, yaml.YAMLError) as error:
         raise InputError(f"Can't read the config file {path}: {error}") from error
     if not isinstance(values, dict):
         raise InputError(f"The config file {path} must hold lines of the form `setting: value`.")
     parent = values.pop("extends", None)
     return values if parent is None else read_config(path.parent / str(parent), (*_seen, path.resolve())) | values
+
+
+def _require_plain(root: yaml.Node | None) -> None:
+    """PyYAML takes the last of two equal keys in silence, and lets a few aliases stand for billions of values."""
+    waiting, size = [(root, 0)] if root else [], 0
+    while waiting:
+        node, depth = waiting.pop()
+        size += 1 + len(node.value)
+        if size > _LARGEST or depth > _DEEPEST:
+            raise ValueError("it is nested too deeply, or its aliases stand for too many values")
+        if isinstance(node, yaml.MappingNode):
+            keys = Counter(key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode))
+            if twice := [key for key, count in keys.items() if count > 1]:
+                raise ValueError(f"it sets {twice[0]} more than once. Keep one of them")
+            waiting += [(child, depth + 1) for pair in node.value for child in pair]
+        elif isinstance(node, yaml.SequenceNode):
+            waiting += [(child, depth + 1) for child in node.value]

@@ -6,6 +6,7 @@ import logging
 import re
 import types
 import typing
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from trl_zvp.data.escapes import refuse_control_characters, texts_in
@@ -52,7 +53,7 @@ _OTHER_REWARDS = {
 }
 
 
-def translate(values: dict[Any, Any], hints: dict[str, Any], faults: list[str]) -> dict[str, Any]:
+def translate(values: Mapping[str, object], hints: Mapping[str, object], faults: list[str]) -> dict[str, object]:
     """The values under this package's keys, with the types in `hints`. What can't be used is added to `faults`."""
     translated = {}
     for key, value in values.items():
@@ -69,7 +70,7 @@ def translate(values: dict[Any, Any], hints: dict[str, Any], faults: list[str]) 
             if name != key:
                 logger.warning("Reading %s as %s.", key, name)
             try:
-                translated[name] = _typed(name, _reward_paths(value) if name == "reward_funcs" else value, hints[name])
+                translated[name] = _typed(name, value, hints[name])
                 for text in texts_in(value):
                     refuse_control_characters(text, key)
             except InputError as error:
@@ -77,7 +78,7 @@ def translate(values: dict[Any, Any], hints: dict[str, Any], faults: list[str]) 
     return translated
 
 
-def unknown(key: str, known: Any) -> str:
+def unknown(key: str, known: Collection[str]) -> str:
     """A spelling hint is given only for a slip of a letter or two."""
     if key in REFUSED:
         return f"{key}: {REFUSED[key]}."
@@ -99,26 +100,12 @@ def _edits(a: str, b: str) -> int:
     return sum(max(i2 - i1, j2 - j1) for kind, i1, i2, j1, j2 in steps if kind != "equal")
 
 
-def _reward_paths(value: Any) -> Any:
-    """`path: {name: value}` is a factory with its arguments."""
-
-    def path(entry: Any) -> Any:
-        if not (
-            isinstance(entry, dict) and len(entry) == 1 and isinstance(arguments := next(iter(entry.values())), dict)
-        ):
-            return entry
-        return f"{next(iter(entry))}({', '.join(f'{name}={scalar(item)!r}' for name, item in arguments.items())})"
-
-    return value and [path(entry) for entry in (value if isinstance(value, list) else [value])]
-
-
-def scalar(value: Any) -> Any:
+def scalar(value: object) -> object:
     """YAML reads 1e-5 as text."""
-    is_number = isinstance(value, str) and re.fullmatch(r"[-+]?\d+\.?\d*[eE][-+]?\d+", value)
-    return float(value) if is_number else value
+    return float(value) if isinstance(value, str) and re.fullmatch(r"[-+]?\d+\.?\d*[eE][-+]?\d+", value) else value
 
 
-def _typed(name: str, value: Any, hint: Any) -> Any:
+def _typed(name: str, value: object, hint: object) -> object:
     options = typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else (hint,)
     kinds = {typing.get_origin(option) or option: option for option in options}
     if value is None:
@@ -128,10 +115,12 @@ def _typed(name: str, value: Any, hint: Any) -> Any:
     if value is False and name.endswith("_strategy"):  # YAML reads a bare `no` as false
         return "no"
     if list in kinds and typing.get_args(kinds[list]) and (isinstance(value, list) or str not in kinds):
-        return [
-            _typed(name, item, typing.get_args(kinds[list])[0])
-            for item in (value if isinstance(value, list) else [value])
-        ]
+        items = value if isinstance(value, list) else [value]
+        return [_typed(name, item, typing.get_args(kinds[list])[0]) for item in items]
+    if name == "reward_funcs" and isinstance(value, dict) and len(value) == 1:
+        ((factory, arguments),) = value.items()
+        if isinstance(arguments, dict):
+            return f"{factory}({', '.join(f'{key}={scalar(item)!r}' for key, item in arguments.items())})"
     plain = kinds.keys() - {type(None)}
     if not plain <= {int, float, bool, str} or name in ("prompt_template", "resume_from_checkpoint", "scale_rewards"):
         return value  # the dataclass's own checks know best
@@ -141,10 +130,8 @@ def _typed(name: str, value: Any, hint: Any) -> Any:
         return str(value)
     if isinstance(value, str):
         with contextlib.suppress(KeyError, ValueError):
-            return (
-                {"true": True, "false": False}[value.lower()]
-                if bool in plain
-                else (float if float in plain else int)(value)
-            )
+            if bool in plain:
+                return {"true": True, "false": False}[value.lower()]
+            return float(value) if float in plain else int(value)
     wanted = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
     raise InputError(f"{name}: {value!r} is not {' or '.join(text for kind, text in wanted.items() if kind in plain)}.")

@@ -59,6 +59,26 @@ def test_every_bad_key_is_reported_at_once_and_only_a_typo_gets_a_hint(tmp_path)
     assert [fault for fault in faults if fault not in str(error.value)] == []
 
 
+ALIASES = "".join(f"  a{i}: &a{i} [{', '.join([f'*a{i - 1}' if i else 'x' * 999] * 9)}]\n" for i in range(10))
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("seed: 1\nbeta: 0\nseed: 2\n", "sets seed more than once"),
+        ("env: {A: 1, 'A': 2}\n", "sets A more than once"),
+        ("chat_template_kwargs:\n" + ALIASES, "aliases stand for too many"),
+        ("chat_template_kwargs: &a {b: *a}\n", "nested too deeply"),
+        ("chat_template_kwargs:\n" + "- " * 2000, "recursion"),
+        ("run_name: 2024-13-45\n", "month must be"),
+    ],
+    ids=range(6),
+)
+def test_absurd_yaml_is_refused(tmp_path, text, cause):
+    with pytest.raises(InputError, match=f"Can't read the config file .*{cause}"):
+        parse(tmp_path, text)
+
+
 def test_values_as_yaml_reads_them(tmp_path):
     text = "reward_weights: [1e-1, 2]\nlearning_rate: 1e-5\nrun_name: 7\nbeta: 0\nmax_rollouts:\nscale_rewards: false\n"
     _, args, model = parse(tmp_path, text + "zvp_correctness_reward: [a, b]\nlora_target_modules: all-linear\n")

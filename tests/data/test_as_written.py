@@ -42,9 +42,9 @@ def test_original_solution_stays(math_answers, solution):
     assert (row["solution"], row["original_solution"]) == (solution, [3, 6])
 
 
-def test_an_object_is_no_mathematical_answer(tmp_path):
-    with pytest.warns(ZVPWarning, match="row 1: the gold answer is an object.*'answer.value'"):
-        assert load_problems(write(tmp_path, "answer", [{"value": 5}]))[0]["answer"] == {"value": 5}
+def test_a_mathematical_answer_inside_an_object(tmp_path):
+    row = load_problems(write(tmp_path, "answer", [{"value": 5}]))[0]
+    assert (row["solution"], row["answer"]) == ("5", {"value": 5})
 
 
 def test_objects_with_their_own_keys_take_no_room_for_the_others(tmp_path):

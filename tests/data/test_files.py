@@ -125,3 +125,9 @@ def test_hub_ids_and_short_names(monkeypatch, name, asked, rows):
     monkeypatch.setattr(datasets, "load_dataset", lambda path, _, split: calls.append((path, split)) or data)
     assert len(load_problems(name)) == rows
     assert calls == [asked]
+
+
+def test_a_line_of_absurd_length_is_refused(tmp_path):
+    (tmp_path / "p.csv").write_text(f"problem,answer\n{'1' * 20_000_000},1\n")
+    with pytest.raises(InputError, match="line 2 has 20,000,003 characters"):
+        load_problems(tmp_path / "p.csv")

@@ -9,7 +9,7 @@ from trl import GRPOConfig, GRPOTrainer
 from tests.support import EOS, MIXED, TOKENIZER, WRONG, Script, make_trainer
 from trl_zvp import InputError, MonitoredGRPOTrainer, ZVPTrainer, evaluate_model, token_html, write_report
 from trl_zvp.cli import main
-from trl_zvp.generation.batches import InBatches
+from trl_zvp.generation.local import LocalEngine
 from trl_zvp.report.comparison import compare
 from trl_zvp.report.runs import read_runs
 
@@ -34,7 +34,7 @@ def evaluated(model_dir, problem_file, monkeypatch):
     def evaluate(folder, solved, model=model_dir, **options):
         """The first `solved` of the eight problems get right answers."""
         answers = [[*TOKENIZER.encode(f"\\boxed{{{min(row + 1, solved)}}}"), EOS] for row in range(8) for _ in "ab"]
-        monkeypatch.setattr(InBatches, "__call__", lambda *_: answers)
+        monkeypatch.setattr(LocalEngine, "__call__", lambda *_: answers)
         evaluate_model(
             model, problem_file, output_dir=folder, num_samples=2, **{"reward_funcs": "math_reward"} | options
         )
@@ -99,9 +99,19 @@ def test_a_crashed_stock_grpo_run(tmp_path):
 def test_folders_that_cant_be_reported(tmp_path, evaluated):
     with pytest.raises(InputError, match=r"no readable trainer_state\.json"):
         write_report([tmp_path], tmp_path / "report")
-    (tmp_path / "results.json").write_text(json.dumps({"format_version": 2}))
-    with pytest.raises(InputError, match=r"format version 2.*Upgrade"):
+    (tmp_path / "results.json").write_text(json.dumps({"format_version": 99}))
+    with pytest.raises(InputError, match=r"format version 99.*Upgrade"):
         write_report([tmp_path], tmp_path / "report")
+
+
+def test_only_its_own_files_are_replaced(tmp_path, evaluated):
+    run, folder = evaluated(tmp_path / "run", 1), tmp_path / "report"
+    write_report(run, folder)
+    (folder / "rewards.png").write_text("of an earlier report")
+    assert [path.name for path in write_report(run, folder).parent.iterdir()] == ["report.html"]
+    (folder / "report.html").write_text("mine")
+    with pytest.raises(InputError, match=r"already holds report\.html"):
+        write_report(run, folder)
 
 
 def page_of(tmp_path, *runs):

@@ -21,6 +21,7 @@ from trl_zvp.data.problems import Problems, read_problems
 from trl_zvp.data.templates import settle_template
 from trl_zvp.errors import InputError
 from trl_zvp.evaluation.benchmarks import read_held_out
+from trl_zvp.evaluation.config import LAYOUT
 from trl_zvp.grading.calls import require_columns
 from trl_zvp.method.classifier import correctness_columns
 from trl_zvp.recipe import RECIPE_VERSION, ModelArguments, Recipe, TaskArguments
@@ -69,10 +70,9 @@ def _code(recipe: Recipe) -> Task:
     return task
 
 
-def _layout_options(task: TaskArguments) -> dict[str, Any]:
+def layout_options(task: TaskArguments) -> dict[str, Any]:
     """How the recipe's sources are read, for training and for scoring alike."""
-    names = ("problem_column", "answer_column", "damaged_latex", "options_count_from")
-    options = {name: getattr(task, name) for name in names}
+    options = {name: getattr(task, name) for name in LAYOUT}
     if task.recipe_version == 1:
         options |= {"damaged_latex": "keep", "options_count_from": 0}
     return options
@@ -89,8 +89,7 @@ def held_out_options(recipe: Recipe) -> dict[str, Any]:
         "split": split,
         "config_name": task.dataset_config if source == task.dataset_name else None,
         "max_problems": task.max_eval_problems,
-        "problem_column": task.problem_column,
-        "answer_column": task.answer_column,
+        **layout_options(task),
     }
 
 
@@ -172,7 +171,7 @@ class Assembly:
 
     def _reading(self) -> dict[str, Any]:
         task, args, _ = self.recipe
-        return _layout_options(task) | {
+        return layout_options(task) | {
             "seed": args.data_seed or 0,
             "math_answers": self.task.is_math,
             "template": task.prompt_template,

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import yaml
 
-from trl_zvp.commands.assembly import Assembly
+from trl_zvp.commands.assembly import Assembly, layout_options
 from trl_zvp.commands.sizing import Device, Draft, Shape, count_parameters, size_training
 from trl_zvp.data.columns import is_blank, likely_worked_column, same_names, worked_responses
 from trl_zvp.data.context import encode
@@ -87,14 +87,13 @@ def _chosen(draft: Draft) -> dict[str, object]:
 def _read(recipe: Recipe, split: str | None) -> Problems:
     """With the answers as they are written, since the kind of task isn't known yet."""
     task = recipe.task
-    names = ("problem_column", "answer_column", "damaged_latex", "options_count_from")
     return read_problems(
         str(task.dataset_name),
         split=split,
         config_name=task.dataset_config,
         template=task.prompt_template,
         math_answers=False,
-        **{name: getattr(task, name) for name in names},
+        **layout_options(task),
     )
 
 

@@ -22,7 +22,7 @@ def solutions_of(content: Content, math_answers: bool) -> list[Any] | None:
         return None
     always_nouns = any(part.name.casefold() == "body" for part in content.parts)
 
-    def solution(cell: Any) -> Any:
+    def solution(cell: object) -> object:
         if not math_answers:
             return cell if isinstance(cell, str | list | dict) else gold_answer(cell)
         gold = gold_answer(cell)
@@ -46,18 +46,6 @@ def refuse_decimal_commas(source: str, answers: Column) -> None:
                 "decimal or a list. Write a decimal with a point (2.5), a list with a space after each comma (2, 5), "
                 "and no thousands separator."
             )
-
-
-def report_objects(source: str, answers: Column) -> None:
-    """Warn of gold answers that are objects, since no response will match their text."""
-    if found := next(((row, cell) for row, cell in enumerate(answers.cells) if cell and isinstance(cell, dict)), None):
-        warnings.warn(
-            f"{source}, row {found[0] + 1}: the gold answer is an object, and would be graded as its text. Name one of "
-            f"its fields with answer_column, such as '{answers.name}.{next(iter(found[1]))}', or set "
-            "math_answers=False.",
-            ZVPWarning,
-            stacklevel=4,
-        )
 
 
 def report_unreadable(where: str, solutions: dict[int, str], columns: list[str]) -> None:

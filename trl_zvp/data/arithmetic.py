@@ -3,11 +3,10 @@
 import itertools
 import random
 import re
-from typing import Any
 
 from datasets import Dataset
 
-from trl_zvp.grading.extract import completion_text
+from trl_zvp.grading.extract import Completion, completion_text
 
 
 def arithmetic_problems(seed: int, held_out: int, chat: bool = False) -> tuple[Dataset, Dataset]:
@@ -23,7 +22,7 @@ def arithmetic_problems(seed: int, held_out: int, chat: bool = False) -> tuple[D
     return Dataset.from_list(rows[held_out:]), Dataset.from_list(rows[:held_out])
 
 
-def last_number_reward(completions: list[Any], solution: list[str], **_: Any) -> list[float]:
+def last_number_reward(completions: list[Completion], solution: list[str], **_: object) -> list[float]:
     """1.0 where the last number in the response is the solution. A small model can learn this sooner than a box."""
     numbers = (re.findall(r"-?\d+(?:\.\d+)?", completion_text(completion)) for completion in completions)
     return [float(found[-1:] == [wanted]) for found, wanted in zip(numbers, solution, strict=True)]

@@ -2,10 +2,11 @@
 
 import re
 from pathlib import Path
-from typing import Any
+
+from transformers import PreTrainedTokenizerBase
 
 
-def base_model_sign(tokenizer: Any) -> str | None:
+def base_model_sign(tokenizer: PreTrainedTokenizerBase) -> str | None:
     """Why the model is taken not to be tuned for chat, if it is. Qwen's base models ship a chat template too."""
     if not tokenizer.chat_template:
         return "has no chat template"

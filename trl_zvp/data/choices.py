@@ -25,7 +25,7 @@ class Options(NamedTuple):
 _Reading = Callable[[str, Options], list[int]]  # from an answer to the places of the options that it names
 
 
-def read_options(cell: Any) -> Options | None:
+def read_options(cell: object) -> Options | None:
     """The options in a list, an object or MathQA's `a ) 1 , b ) 2`. `None` for anything else."""
     labels = None
     if isinstance(cell, str):
@@ -89,7 +89,7 @@ def _by_text(answer: str, options: Options) -> list[int]:
     return [texts.index(answer.removesuffix(".0"))] if answer.removesuffix(".0") in texts else []
 
 
-def _letters(cell: Any, options: Options, reading: _Reading) -> str:
+def _letters(cell: object, options: Options, reading: _Reading) -> str:
     places = [reading(gold_answer(part), options) for part in (cell if isinstance(cell, list) else [cell])]
     return ", ".join(LETTERS[place] for part in places for place in part) if all(places) else ""
 

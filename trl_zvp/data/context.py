@@ -1,15 +1,17 @@
 """Prompts as tokens, and whether they fit the model."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
 
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+from trl_zvp.data.conversations import Messages
 from trl_zvp.errors import InputError
 
 LONGEST_PROMPT = 1_000_000  # characters
 _TEMPLATE_TOKENS = 4096  # more than a chat template adds
 
 
-def context_size(config: Any) -> int | None:
+def context_size(config: PreTrainedConfig) -> int | None:
     """The most tokens that the model takes, if its config says."""
     config = config.get_text_config()
     size, rope = getattr(config, "max_position_embeddings", None), getattr(config, "rope_parameters", None) or {}
@@ -18,7 +20,9 @@ def context_size(config: Any) -> int | None:
     return size
 
 
-def encode(prompt: Any, tokenizer: Any, chat_options: dict[str, Any] | None) -> list[int]:
+def encode(
+    prompt: str | Messages, tokenizer: PreTrainedTokenizerBase, chat_options: Mapping[str, object] | None
+) -> list[int]:
     """As TRL does."""
     if isinstance(prompt, str):
         return tokenizer.encode(prompt, verbose=False)
@@ -27,9 +31,9 @@ def encode(prompt: Any, tokenizer: Any, chat_options: dict[str, Any] | None) -> 
 
 def require_fit(
     source: str,
-    prompts: Iterable[tuple[int, Any]],
-    tokenizer: Any,
-    chat_options: dict[str, Any] | None,
+    prompts: Iterable[tuple[int, str | Messages]],
+    tokenizer: PreTrainedTokenizerBase,
+    chat_options: Mapping[str, object] | None,
     size: int | None,
 ) -> None:
     """Raise if one of the numbered `prompts` leaves no room for a response."""

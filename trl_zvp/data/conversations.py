@@ -46,7 +46,7 @@ def rendered_text(prompt: object) -> str | None:
     return None
 
 
-def split_conversation(cell: Any, holds_reply: bool) -> tuple[Any, Any]:
+def split_conversation(cell: object, holds_reply: bool) -> tuple[Any, Any]:
     """The problem and the reply, if any. Chat messages stay whole unless the column `holds_reply`."""
     if not is_conversation(cell):
         return cell, None
@@ -63,6 +63,6 @@ def split_conversation(cell: Any, holds_reply: bool) -> tuple[Any, Any]:
     return (turns[0]["content"] if [turn["role"] for turn in turns] == ["user"] else turns), reply
 
 
-def _role(turn: dict[str, Any]) -> str:
+def _role(turn: Message) -> str:
     speaker = str(turn.get("from")).casefold()
     return _ROLES.get(speaker, speaker)

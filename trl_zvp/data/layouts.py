@@ -248,7 +248,7 @@ def _is_text(problem: object) -> bool:
     return isinstance(problem, str) and not is_blank(problem)
 
 
-def _is_within(cell: Any, problem: str) -> bool:
+def _is_within(cell: object, problem: str) -> bool:
     """Whether the problem already holds every word of the cell."""
     if isinstance(cell, list | dict):
         return all(_is_within(item, problem) for item in (cell.values() if isinstance(cell, dict) else cell))

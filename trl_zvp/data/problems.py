@@ -6,14 +6,15 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from datasets import Dataset
 
-from trl_zvp.data.answers import refuse_decimal_commas, report_objects, report_unreadable, solutions_of
+from trl_zvp.data.answers import refuse_decimal_commas, report_unreadable, solutions_of
 from trl_zvp.data.columns import RESERVED, Column, is_blank
 from trl_zvp.data.conversations import Messages, rendered_text
 from trl_zvp.data.escapes import mend_damage, refuse_damage
 from trl_zvp.data.fields import as_text, check_fields, field_columns, nothing_to_fill, report_blanks
-from trl_zvp.data.files import Source
+from trl_zvp.data.files import OpenedSource
 from trl_zvp.data.images import has_images, with_images
 from trl_zvp.data.layouts import Content, is_header, read_content, read_placed_content
 from trl_zvp.data.overlap import held_out_rows, parse_split, problem_keys
@@ -202,13 +203,12 @@ def read_problems(
     if math_answers and content.answers and solutions:
         if opened.separator == ";":
             refuse_decimal_commas(name, content.answers)
-        report_objects(name, content.answers)
         where = f"{name}, column {content.answers.name!r}"
         report_unreadable(where, {row: solutions[row] for row in rows}, data.column_names)
 
     extras = _keep(data.remove_columns(["solution"] if _is_copied(content, solutions) else []), rows)
-    rendered = _rendered(name, problems, rows) if keep_rendered and has_problems else None
-    kept = rendered or [_tidy(problems[row], has_images(data)) for row in rows]
+    rendered = _rendered(name, problems, rows) if keep_rendered and has_problems else {}
+    kept = [rendered[row] if rendered else _tidy(problems[row], has_images(data)) for row in rows]
     is_joined = content.problems.name not in data.column_names or problems != content.parts[0].cells
     if has_problems and (is_joined or has_images(data)):
         extras = side_by_side(_make_room(extras, WHOLE_PROBLEM), to_dataset({WHOLE_PROBLEM: kept}))
@@ -233,10 +233,10 @@ def _open(
     config_name: str | None,
     problem_column: str | None,
     fields: list[str],
-) -> tuple[str, Source]:
+) -> tuple[str, OpenedSource]:
     """What messages call the source, and its rows."""
     if isinstance(source, Dataset):
-        name, opened = "The data set", Source(source.with_format(None))
+        name, opened = "The data set", OpenedSource(source.with_format(None))
     elif isinstance(source, str | os.PathLike):
         name, wanted = os.fspath(source), [] if "problem" in fields else fields
         wanted = [problem_column] if problem_column else wanted
@@ -259,8 +259,8 @@ def _without(source: str, rows: list[int], keys: list[str], unwanted: Collection
     return kept, len(rows) - len(kept)
 
 
-def _rendered(source: str, problems: list[str | Messages], rows: list[int]) -> list[str] | None:
-    """The problems' texts, if they are chats that are already rendered."""
+def _rendered(source: str, problems: list[str | Messages], rows: list[int]) -> dict[int, str]:
+    """The problems' texts by row, if they are chats that are already rendered."""
     texts = {row: text for row in rows if (text := rendered_text(problems[row]))}
     if texts and len(texts) < len(rows):
         plain = next(row for row in rows if row not in texts)
@@ -268,7 +268,7 @@ def _rendered(source: str, problems: list[str | Messages], rows: list[int]) -> l
             f"{source}: row {min(texts) + 1} is a chat that a chat template has already rendered, and row {plain + 1} "
             "is not. Write all problems in one of the two ways."
         )
-    return list(texts.values()) or None
+    return texts
 
 
 def _tidy(problem: str | Messages, has_images: bool) -> str | Messages:
@@ -279,7 +279,7 @@ def _tidy(problem: str | Messages, has_images: bool) -> str | Messages:
     return [m | {"content": _tidy(m["content"], True)} if isinstance(m["content"], str) else m for m in problem]
 
 
-def _is_copied(content: Content, solutions: list[Any] | None) -> bool:
+def _is_copied(content: Content, solutions: list[object] | None) -> bool:
     """Whether the source's own `solution` holds final answers as text, so that the new one makes it needless."""
     name, cells = content.answers or ("", [])
     return name == "solution" and solutions == cells == [gold_answer(cell) for cell in cells]
@@ -290,7 +290,8 @@ def _keep(data: Dataset, rows: list[int]) -> Dataset:
         data = _make_room(data, name)
     if len(rows) == len(data):
         return data
-    return data.select(rows, keep_in_memory=True).flatten_indices(keep_in_memory=True)
+    kept = data.with_format("arrow")[:].filter(np.isin(np.arange(len(data)), rows))  # `select` draws a progress bar
+    return Dataset(kept, info=data.info.copy())
 
 
 def _make_room(data: Dataset, name: str) -> Dataset:
@@ -299,7 +300,7 @@ def _make_room(data: Dataset, name: str) -> Dataset:
     return _make_room(data, f"original_{name}").rename_column(name, f"original_{name}")
 
 
-def _filled_rows(data: Dataset, name: str, column: str, problems: list[Any]) -> list[int]:
+def _filled_rows(data: Dataset, name: str, column: str, problems: list[object]) -> list[int]:
     """The rows that aren't empty throughout. Each must have a problem."""
     rows = []
     for row, problem in enumerate(problems):

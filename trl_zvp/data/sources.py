@@ -7,7 +7,7 @@ from pathlib import Path
 import datasets
 from datasets import Dataset, DatasetDict
 
-from trl_zvp.data.files import FORMATS, Source, read_file
+from trl_zvp.data.files import FORMATS, OpenedSource, read_file
 from trl_zvp.errors import InputError
 
 ORIGINAL_DAPO = "BytedTsinghua-SIA/DAPO-Math-17k"
@@ -36,13 +36,13 @@ def open_source(
     default_splits: Sequence[str],
     config: str | None,
     is_header: Callable[[list[str]], bool],
-) -> Source:
+) -> OpenedSource:
     """Read `source`. `is_header` tells whether a table's row names the wanted columns."""
     path = Path(source).expanduser()
     try:
         if known := hub_source(source):
             split = split or _default_split(known[1], default_splits)
-            return Source(datasets.load_dataset(known[0], config, split=split), split)
+            return OpenedSource(datasets.load_dataset(known[0], config, split=split), split)
         if path.is_file() and split not in (None, "train"):
             raise InputError(f"{source} is one file, so it has no split {split!r}. Name that split's own file.")
         if path.is_file():
@@ -72,11 +72,13 @@ def _default_split(splits: Sequence[str], preferred: Sequence[str]) -> str:
     return splits[0] if len(splits) == 1 else next((name for name in preferred if name in splits), preferred[0])
 
 
-def _one_split(data: Dataset | DatasetDict, split: str | None, default_splits: Sequence[str], source: str) -> Source:
+def _one_split(
+    data: Dataset | DatasetDict, split: str | None, default_splits: Sequence[str], source: str
+) -> OpenedSource:
     if isinstance(data, Dataset):
-        return Source(data, str(data.split) if data.split else split)
+        return OpenedSource(data, str(data.split) if data.split else split)
     splits = [str(name) for name in data]
     split = split or _default_split(splits, default_splits)
     if split not in splits:
         raise InputError(f"{source} has no split {split!r}. Its splits are: {', '.join(splits)}.")
-    return Source(data[split], split)
+    return OpenedSource(data[split], split)

@@ -1,7 +1,7 @@
 """Put Python values into a `Dataset` so that they come out as they went in."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -11,11 +11,11 @@ from datasets import Dataset, Json, concatenate_datasets
 class _ExactJson(Json):
     """The parser that datasets uses reads 0.3 as 0.30000000000000004, and fails on large integers."""
 
-    def decode_example(self, example_data: Any, token_per_repo_id: Any = None) -> Any:
+    def decode_example(self, example_data: str | None, token_per_repo_id: object = None) -> object:
         return None if example_data is None else json.loads(example_data)
 
 
-def to_dataset(columns: Mapping[str, list[Any]]) -> Dataset:
+def to_dataset(columns: Mapping[str, Sequence[object]]) -> Dataset:
     """Arrow would bend a column's values to one type, so a column without one is stored as JSON."""
     return _read_exactly(Dataset.from_dict({name: _to_arrow(values) for name, values in columns.items()}))
 
@@ -31,13 +31,13 @@ def _read_exactly(data: Dataset) -> Dataset:
     return data
 
 
-def _to_arrow(values: list[Any]) -> pa.Array:
+def _to_arrow(values: Sequence[object]) -> pa.Array:
     if _has_one_type(values):
         return pa.array(values)
     return pa.array([None if value is None else json.dumps(value, default=str) for value in values], pa.json_())
 
 
-def _has_one_type(values: list[Any]) -> bool:
+def _has_one_type(values: Sequence[Any]) -> bool:
     values = [value for value in values if value is not None]
     kinds = set(map(type, values))
     if kinds == {dict}:

@@ -7,7 +7,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from datasets import Dataset
+from datasets import Dataset, IterableDataset
+from transformers import PreTrainedTokenizerBase
 
 from trl_zvp.data.base_models import base_model_sign
 from trl_zvp.data.columns import same_names
@@ -59,7 +60,9 @@ def template_fields(template: Template) -> list[str]:
     return field_names(_texts(template))
 
 
-def choose_template(template: Template, tokenizer: Any, is_math: bool = True, as_chat_model: bool = False) -> Template:
+def choose_template(
+    template: Template, tokenizer: PreTrainedTokenizerBase, is_math: bool = True, as_chat_model: bool = False
+) -> Template:
     """Settle `"auto"` on a named template. Only mathematics is asked to put its answer in a box."""
     if not tokenizer.chat_template and (template in ("chat", "user") or isinstance(template, list)):
         raise InputError(f"{tokenizer.name_or_path} has no chat template. Set the prompt template to 'base' or a text.")
@@ -88,7 +91,7 @@ def compose_template(template: Template, *, system_prompt: str | None = None, as
 
 def settle_template(
     template: Template,
-    tokenizer: Any,
+    tokenizer: PreTrainedTokenizerBase,
     is_math: bool,
     system_prompt: str | None,
     as_chat: bool,
@@ -150,7 +153,7 @@ def _rewrite(template: Template, change: Callable[[str], str]) -> Template:
     return [{**message, "content": change(message["content"])} for message in template]
 
 
-def infer_template(data: Any) -> Template | None:
+def infer_template(data: Dataset | IterableDataset | None) -> Template | None:
     """The template that turns other columns of `data` into its `prompt` column in every row, if there is one.
 
     Ready-made messages are the same under `"chat"`, `"user"` and `"raw"`, and give the first.
@@ -179,7 +182,7 @@ def _reproduces(template: Template, sources: dict[str, str], columns: dict[str, 
     return False
 
 
-def _guesses(head: dict[str, list[Any]]) -> Iterator[_Guess]:
+def _guesses(head: dict[str, list[object]]) -> Iterator[_Guess]:
     """Templates that would give one of the prompts, the likeliest first."""
     names = [name for name in head if name != "prompt" and not is_gold(name)]
     ranked = (WHOLE_PROBLEM, *PROBLEM_COLUMNS, "original_prompt")
@@ -196,7 +199,7 @@ def _guesses(head: dict[str, list[Any]]) -> Iterator[_Guess]:
     yield from _put_fields_back(head, varying)
 
 
-def _problem_guesses(head: dict[str, list[Any]], name: str) -> Iterator[_Guess]:
+def _problem_guesses(head: dict[str, list[object]], name: str) -> Iterator[_Guess]:
     problem, prompt, sources = head[name][0], head["prompt"][0], {"problem": name}
     if not isinstance(problem, str) and not is_conversation(problem):
         return
@@ -207,7 +210,7 @@ def _problem_guesses(head: dict[str, list[Any]], name: str) -> Iterator[_Guess]:
     yield from _put_fields_back(head, sources)
 
 
-def _put_fields_back(head: dict[str, list[Any]], sources: dict[str, str]) -> Iterator[_Guess]:
+def _put_fields_back(head: dict[str, list[object]], sources: dict[str, str]) -> Iterator[_Guess]:
     # In one row, a short value may also be a word of the template or another column's value. So try several.
     for row, prompt in enumerate(head["prompt"][:20]):
         fields = {as_text(head[name][row]).strip(): field for field, name in sources.items()}

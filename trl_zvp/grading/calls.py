@@ -1,8 +1,7 @@
 """Call a user's reward function so that each of its faults names it."""
 
-import functools
 import inspect
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sized
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,12 +11,12 @@ _NOTE = "This error arose in the reward function "
 _FROM_TRL = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric", "environments")
 
 
-def require_columns(function: Callable[..., Any], name: str, columns: Collection[str]) -> None:
+def require_columns(function: Callable[..., object], name: str, columns: Collection[str]) -> None:
     """Raise if `function` needs an argument that neither TRL nor the data gives."""
     parameters = inspect.signature(function).parameters.values()
     needed = [p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
     if missing := [column for column in needed if column not in (*_FROM_TRL, *columns)]:
-        hint = " load_problems makes it from your answers." * (missing[0] == "solution")
+        hint = " load_problems makes it from your answers." if missing[0] == "solution" else ""
         raise InputError(
             f"The reward function {name} needs a column {missing[0]!r}, and the data has "
             f"{[column for column in columns if column not in _FROM_TRL]}.{hint}"
@@ -29,35 +28,36 @@ def arose_in_reward(error: BaseException) -> bool:
     return not isinstance(error, InputError) and any(_NOTE in note for note in getattr(error, "__notes__", ()))
 
 
-def checked(function: Callable[..., Any], name: str, is_async: bool) -> Callable[..., Any]:
+def checked(function: Callable[..., Any], name: str, is_async: bool) -> Callable[..., object]:
     """`function`, with its arguments and its result checked."""
 
-    @contextmanager
-    def watched(arguments: dict[str, Any]) -> Iterator[Callable[[Any], list[Any]]]:
-        require_columns(function, name, arguments)
-        try:
-            yield functools.partial(_numbers, name, len(arguments["completions"]))
-        except Exception as error:
-            error.add_note(f"{_NOTE}{name}.")
-            raise
+    def call(completions: Sized, **others: object) -> list[object]:
+        with _named_in_errors(function, name, others):
+            return _numbers(name, len(completions), function(completions=completions, **others))
 
-    def call(**arguments: Any) -> list[Any]:
-        with watched(arguments) as check:
-            return check(function(**arguments))
-
-    async def call_async(**arguments: Any) -> list[Any]:
-        with watched(arguments) as check:
-            return check(await function(**arguments))
+    async def call_async(completions: Sized, **others: object) -> list[object]:
+        with _named_in_errors(function, name, others):
+            return _numbers(name, len(completions), await function(completions=completions, **others))
 
     return call_async if is_async else call
 
 
-def _plain(value: Any) -> Any:
+@contextmanager
+def _named_in_errors(function: Callable[..., object], name: str, columns: Collection[str]) -> Iterator[None]:
+    require_columns(function, name, columns)
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"{_NOTE}{name}.")
+        raise
+
+
+def _plain(value: object) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def _numbers(name: str, count: int, result: Any) -> list[Any]:
-    result = _plain(result)
+def _numbers(name: str, count: int, returned: object) -> list[object]:
+    result = _plain(returned)
     is_sequence = hasattr(result, "__iter__") and not isinstance(result, str | dict)
     rows = map(_plain, result if is_sequence else [result])
     values = [row[0] if isinstance(row, list) and len(row) == 1 else row for row in rows]  # from the shape (B, 1)

@@ -63,7 +63,7 @@ def opens_think(text: str) -> bool:
     return not after.strip() or not (_END_OF_TURN.search(after) or _MENTION.search(before[-2:]))
 
 
-def ends_in_think(prompt: str | Sequence[Mapping[str, Any]] | None) -> bool:
+def ends_in_think(prompt: str | Sequence[_Message] | None) -> bool:
     """`opens_think` for a prompt as TRL passes it: text, or messages of which the last may start the response."""
     return opens_think(completion_text(prompt if prompt is None or isinstance(prompt, str) else prompt[-1:]))
 
@@ -119,7 +119,7 @@ def gold_answer(gold: object) -> str:
     return text.strip()
 
 
-def _assistant_messages(completion: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+def _assistant_messages(completion: _Message | Sequence[_Message]) -> list[_Message]:
     messages = [completion] if isinstance(completion, Mapping) else completion
     return [message for message in messages if message.get("role", "assistant") == "assistant"]
 

@@ -63,7 +63,7 @@ def as_region(joined: str) -> Region | None:
     return Region(unknowns.pop(), sympy.Union(*alternatives))
 
 
-def _bounds(value: Any) -> Region | None:
+def _bounds(value: sympy.Basic) -> Region | None:
     if not isinstance(value, sympy.Basic) or stand_ins(value):
         return None
     if isinstance(value, sympy.Set):

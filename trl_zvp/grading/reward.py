@@ -6,7 +6,14 @@ from typing import Any, NamedTuple
 
 from trl_zvp.errors import InputError
 from trl_zvp.grading.client import GradingClient
-from trl_zvp.grading.extract import closes_think, completion_text, ends_in_think, extract_answer, gold_answer
+from trl_zvp.grading.extract import (
+    Completion,
+    closes_think,
+    completion_text,
+    ends_in_think,
+    extract_answer,
+    gold_answer,
+)
 from trl_zvp.grading.notation import COMPARISON_SIGN, is_prose, tidy
 
 LONGEST_ANSWER = 2000  # characters
@@ -37,7 +44,7 @@ def is_readable(gold: str) -> bool:
 
 
 def grade_answers(
-    completions: Sequence[Any], solutions: Sequence[Any], prompt_opens_think: Sequence[bool] | None = None
+    completions: Sequence[Completion], solutions: Sequence[object], prompt_opens_think: Sequence[bool] | None = None
 ) -> list[Grade]:
     """Grade each completion against its gold answer. An answer that recurs is graded once.
 
@@ -50,14 +57,11 @@ def grade_answers(
         raise InputError(f"prompt_opens_think needs a list with a bool for each of the {len(completions)} completions.")
     texts = ("" if o and not closes_think(c) else completion_text(c) for c, o in zip(completions, opened, strict=True))
     keys = [(gold_answer(gold), *extract_answer(text)) for text, gold in zip(texts, solutions, strict=True)]
-    grades: dict[tuple[str, ...], Grade] = {}
-    for key in keys:
-        if key not in grades:
-            grades[key] = _grade(key[0], list(key[1:]))
+    grades = {key: _grade(key[0], list(key[1:])) for key in dict.fromkeys(keys)}
     return [grades[key] for key in keys]
 
 
-def math_reward(completions: Sequence[Any], solution: Sequence[Any], **kwargs: Any) -> list[float | None]:
+def math_reward(completions: Sequence[Completion], solution: Sequence[object], **kwargs: Any) -> list[float | None]:
     """1.0 for a right final answer, 0.0 for any other, and `None` where the gold answer can't be read.
 
     Args:

@@ -45,12 +45,12 @@ def parse_masked(text: str) -> Any:
     return value.xreplace({symbol: hidden[symbol.name] for symbol in value.free_symbols if symbol.name in hidden})
 
 
-def stand_ins(value: Any) -> set[Any]:
+def stand_ins(value: sympy.Basic) -> set[Any]:
     """The stand-ins in what `parse_masked` gave."""
     return value.atoms(Huge) if isinstance(value, sympy.Basic | sympy.MatrixBase) else set()
 
 
-def is_worth_computing(gold: Any, answer: Any) -> bool:
+def is_worth_computing(gold: sympy.Basic, answer: sympy.Basic) -> bool:
     """Whether values with other stand-ins may yet be equal, like n! and n (n - 1)!, and SymPy can soon tell."""
     digits = max(huge.args[0] for huge in stand_ins(gold) | stand_ins(answer))
     computable, on_both_sides = bool(digits <= _COMPUTABLE_DIGITS), bool(stand_ins(gold) and stand_ins(answer))
@@ -68,7 +68,7 @@ def is_worth_computing(gold: Any, answer: Any) -> bool:
     return bool(digits <= _ROUNDABLE_DIGITS)
 
 
-def _mask(value: Any) -> Any:
+def _mask(value: sympy.Basic) -> Any:
     if isinstance(value, sympy.MatrixBase):
         return value.applyfunc(_mask)
     if not isinstance(value, sympy.Basic) or not value.args:
@@ -92,7 +92,7 @@ def _mask(value: Any) -> Any:
     return value.func(*arguments)
 
 
-def _mask_power(base: Any, exponent: Any) -> Any:
+def _mask_power(base: sympy.Basic, exponent: sympy.Basic) -> Any:
     """The stand-in for a power, or `None` if it needs none."""
     size = _size(exponent)
     if size <= 3 or not isinstance(base, sympy.Expr):
@@ -117,7 +117,7 @@ def _mask_power(base: Any, exponent: Any) -> Any:
     return sympy.Mul(*factors)
 
 
-def _size(value: Any) -> float:
+def _size(value: sympy.Basic) -> float:
     """The absolute value of a number, infinite for a stand-in, and 0 for an unknown."""
     if value.has(Huge):
         return math.inf
@@ -127,5 +127,5 @@ def _size(value: Any) -> float:
     return float(size) if size.is_Number and size.is_finite else 0
 
 
-def _huge(digits: float, *identity: Any) -> Any:
+def _huge(digits: float, *identity: sympy.Basic) -> Any:
     return Huge(int(digits) if digits <= _ROUNDABLE_DIGITS else sympy.oo, *identity)

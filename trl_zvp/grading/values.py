@@ -32,7 +32,7 @@ def same_value(gold: str, answer: str) -> bool:
     return same_object(ours, theirs)
 
 
-def same_object(gold: Any, answer: Any) -> bool:
+def same_object(gold: sympy.Basic, answer: sympy.Basic) -> bool:
     """Whether two parsed values are equal."""
     if gold is None or answer is None:
         return False
@@ -57,7 +57,7 @@ def _is_false(equation: sympy.Eq) -> bool:
     return left != right and not any(_close(left * scale, right, tolerance) for scale in (1, 100, 180 / math.pi))
 
 
-def _same_equation(gold: Any, answer: Any) -> bool:
+def _same_equation(gold: sympy.Basic, answer: sympy.Basic) -> bool:
     """One equation as a multiple of the other. math-verify solves both, and misses this when they aren't linear."""
     if not (isinstance(gold, sympy.Eq) and isinstance(answer, sympy.Eq) and len(gold.free_symbols) > 1):
         return False
@@ -65,7 +65,7 @@ def _same_equation(gold: Any, answer: Any) -> bool:
     return bool(factor.is_number and factor.is_nonzero)
 
 
-def _numbers(value: Any) -> list[Any] | None:
+def _numbers(value: sympy.Basic) -> list[Any] | None:
     """The numbers in a value, or `None` if it has unknowns."""
     if isinstance(value, sympy.Eq):
         return _numbers(value.rhs)
@@ -78,7 +78,7 @@ def _numbers(value: Any) -> list[Any] | None:
     return [value] if isinstance(value, sympy.Expr) and value.is_number and not is_percentage else None
 
 
-def _numerically_apart(gold: Any, answer: Any) -> bool:
+def _numerically_apart(gold: sympy.Basic, answer: sympy.Basic) -> bool:
     """Whether the numbers differ. math-verify takes tiny differences for none, and is slow to reject large ones."""
     sides = [value.lhs for value in (gold, answer) if isinstance(value, sympy.Eq)]
     if len(set(sides)) == 2 and not all(side.is_Symbol for side in sides):
@@ -92,14 +92,14 @@ def _numerically_apart(gold: Any, answer: Any) -> bool:
     return not all(any(a == b or _close(a, b, tolerance) for b in others) for a in values)
 
 
-def _evaluate(number: Any) -> Any:
+def _evaluate(number: sympy.Basic) -> Any:
     try:
         return number.evalf(_DIGITS, strict=True, maxn=4 * _DIGITS)
     except sympy.PrecisionExhausted:  # its terms cancel
         return sympy.S.Zero
 
 
-def _same_decimal(gold: Any, answer: Any) -> bool:
+def _same_decimal(gold: sympy.Basic, answer: sympy.Basic) -> bool:
     """Decimals that math-verify tells apart by binary noise alone, such as 6.1 x 10^23 and 0.61 x 10^24."""
     if not all(isinstance(v, sympy.Expr) and v.is_number for v in (gold, answer)):
         return False
@@ -108,5 +108,5 @@ def _same_decimal(gold: Any, answer: Any) -> bool:
     )
 
 
-def _close(a: Any, b: Any, tolerance: float) -> bool:
+def _close(a: sympy.Basic, b: sympy.Basic, tolerance: float) -> bool:
     return bool(a.is_finite and b.is_finite and abs(a - b) <= tolerance * max(abs(a), abs(b)))

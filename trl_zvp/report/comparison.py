@@ -8,12 +8,12 @@ from trl_zvp.evaluation.results import estimate, scores_by_problem
 from trl_zvp.method.scores import Estimate, counting_repeats_once, estimate_difference, estimate_mean
 from trl_zvp.report.groups import other_settings
 from trl_zvp.report.runs import Run
-from trl_zvp.store.files import changed
+from trl_zvp.store.record import changed
 from trl_zvp.store.sample_log import evaluation_settings
 from trl_zvp.store.sampling import Sampling
 
 
-class Row(NamedTuple):
+class EvaluationRow(NamedTuple):
     """One evaluation's score on one benchmark, and its paired difference from the baseline's."""
 
     benchmark: str
@@ -59,9 +59,9 @@ class _Entry(NamedTuple):
         return evaluation_settings(self.results) | {"problems": problems, "metric": metric == "reward"}
 
 
-def compare(runs: list[Run]) -> list[Row]:
+def compare(runs: list[Run]) -> list[EvaluationRow]:
     """The rows of the evaluation table. The baseline is the starting model, or else GRPO, or else the first."""
-    starts = {name for run in runs for name in run.starting_model}
+    starts = {name for run in runs if run.logs and run.model for name in (run.model, str(Path(run.model).resolve()))}
     entries, known = [], []
     for run, results in [(each, results) for each in runs for results in each.evaluations]:
         is_start = results["settings"]["model"] in starts or results in run.start_evaluations
@@ -72,17 +72,17 @@ def compare(runs: list[Run]) -> list[Row]:
         key=lambda e: (
             not e.is_start,
             e.is_stale,
-            e.run.record.get("method") != "grpo",
+            e.run.method != "grpo",
             not e.run.is_current(e.results),
         )
     )
-    rows: list[Row] = []
+    rows: list[EvaluationRow] = []
     for benchmark in dict.fromkeys(name for entry in entries for name in entry.results["details"]):
         rows += _rows(benchmark, [entry._replace(names=[benchmark]) for entry in entries if benchmark in entry.names])
     return rows + list(_rows("mean over benchmarks", [entry for entry in entries if len(entry.names) > 1]))
 
 
-def _rows(title: str, entries: list[_Entry]) -> Iterator[Row]:
+def _rows(title: str, entries: list[_Entry]) -> Iterator[EvaluationRow]:
     for kind in ("acc", "pass", "reward"):
         metrics = [kind if kind == "reward" else f"{kind}@{e.results['settings']['num_samples']}" for e in entries]
         alike = [
@@ -103,7 +103,7 @@ def _rows(title: str, entries: list[_Entry]) -> Iterator[Row]:
                 if others := other_settings(entry.run, baseline.run):
                     verdict += f", but with other {', '.join(others)}"
             score = estimate(metric, entry.details, entry.results["settings"]["num_samples"])
-            yield Row(
+            yield EvaluationRow(
                 title,
                 metric.capitalize(),
                 entry.label,

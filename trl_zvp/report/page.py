@@ -17,6 +17,7 @@ from trl_zvp.report.rates import draw_rates
 from trl_zvp.report.runs import Run, read_runs
 from trl_zvp.report.verdicts import sentences, table_rows
 from trl_zvp.store.files import TUNING
+from trl_zvp.store.folders import drafting, matching, owning
 
 _templates = Environment(
     loader=PackageLoader("trl_zvp.report", "."), autoescape=True, undefined=StrictUndefined, trim_blocks=True
@@ -32,7 +33,6 @@ def write_report(runs: Sequence[str | os.PathLike[str]], output_dir: str | os.Pa
     """
     loaded = read_runs([Path(run) for run in ([runs] if isinstance(runs, str | os.PathLike) else runs)])
     folder = Path(output_dir)
-    folder.mkdir(parents=True, exist_ok=True)
     groups = group_runs(loaded)
     tuning = next((TUNING.read(r.folder.parent) for r in loaded if TUNING.exists(r.folder.parent)), {})
     tuning = tuning if "summary" in tuning else {}
@@ -45,11 +45,9 @@ def write_report(runs: Sequence[str | os.PathLike[str]], output_dir: str | os.Pa
     }
     figures = {name: _with_start(panels, comparison) for name, panels in FIGURES.items()} | figures
     curves = {group.label: [_curve(run, comparison) for run in group.runs] for group in groups}
-    images, drawn = {}, {name: draw(curves, panels) for name, panels in figures.items()}
-    for name, image in ({"rates": draw_rates(tuning)} | drawn if tuning else drawn).items():
-        if image:
-            (folder / f"{name}.png").write_bytes(image)
-            images[name] = base64.b64encode(image).decode()
+    drawn = {"rates": draw_rates(tuning) if tuning else None}
+    drawn |= {name: draw(curves, panels) for name, panels in figures.items()}
+    images = {name: image for name, image in drawn.items() if image}
     flagged = {group.label: other_settings(group.runs[0], groups[0].runs[0]) for group in groups}
     held_out = {run.name: held_out_scores(run, comparison) for run in loaded if run.logs}
     html = _templates.get_template("page.html.jinja").render(
@@ -66,35 +64,38 @@ def write_report(runs: Sequence[str | os.PathLike[str]], output_dir: str | os.Pa
         table=comparison and table_rows(comparison),
         sentences=list(sentences(comparison)) if comparison else [],
         flagged={label: changes for label, changes in flagged.items() if changes},
-        images=images,
+        images={name: base64.b64encode(image).decode() for name, image in images.items()},
         legend=legend(list(curves)),
         rewards=rewards,
         rows=compare(loaded),
     )
-    (folder / "report.html").write_text(html, encoding="utf-8", errors="replace")
-    return folder / "report.html"
+    page, plots = folder / "report.html", [f"{name}.png" for name in drawn]
+    is_ours = page.is_file() and b"<title>trl-zvp report</title>" in page.read_bytes()
+    with owning(folder, [] if is_ours else [page.name, *plots]), drafting(folder) as draft:
+        (draft / page.name).write_text(html, encoding="utf-8", errors="replace")
+        for name, image in images.items():
+            (draft / f"{name}.png").write_bytes(image)
+        for stale in matching(folder, plots):
+            stale.unlink()
+    return page
 
 
 def _with_start(panels: list[Panel], comparison: dict[str, Any] | None) -> list[Panel]:
     """Each panel of held-out scores, in the comparison's own metric and with the starting model's score."""
     if not comparison or comparison["start"] is None:
         return panels
-    own = (
-        {"title": "Held-out reward", "metric": "score", "is_share": False}
-        if comparison["metric"] == "reward"
-        else {"metric": f"score|{HELD_OUT.metric}"}
-    )
-    return [p._replace(**own, start=comparison["start"]) if p.metric == HELD_OUT.metric else p for p in panels]  # type: ignore[arg-type]
+    own = HELD_OUT._replace(metric=f"score|{HELD_OUT.metric}")
+    if comparison["metric"] == "reward":
+        own = Panel("Held-out reward", "score")
+    return [own._replace(x=p.x, start=comparison["start"]) if p.metric == HELD_OUT.metric else p for p in panels]
 
 
 def _curve(run: Run, comparison: dict[str, Any] | None) -> list[dict[str, Any]]:
     """With the score that `compare` took at the end."""
     if not comparison or run.score.get(comparison["metric"]) is None:
         return run.logs
-    return [
-        *run.logs,
-        {"step": run.score["updates"], "rollouts": run.score["rollouts"], "score": run.score[comparison["metric"]]},
-    ]
+    end = {"step": run.score["updates"], "rollouts": run.score["rollouts"], "score": run.score[comparison["metric"]]}
+    return [*run.logs, end]
 
 
 def token_html(sample: dict[str, Any]) -> str:

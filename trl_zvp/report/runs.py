@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from trl_zvp.errors import InputError
-from trl_zvp.store.files import COMMAND, PLAN, RESULTS, RUN, SCORE, TUNING, read_json, stored_results
+from trl_zvp.store.files import PLAN, RESULTS, RUN, SCORE, TUNING, read_json, stored_results
+from trl_zvp.store.record import RunRecord, command_record, trainer_record
 from trl_zvp.store.sample_log import START_FOLDER
-from trl_zvp.store.sampling import Sampling
 from trl_zvp.store.saved_models import weights_digest
 
 _HELD_OUT = re.compile(r"eval_(.*_)?((acc|pass)@\d+|reward)")
@@ -24,33 +24,32 @@ class Run:
     name: str
     folder: Path
     logs: list[dict[str, Any]] = field(default_factory=list)
-    record: dict[str, Any] = field(default_factory=dict)
+    notes: dict[str, Any] = field(default_factory=dict)  # `_run.json`: its alarms, samples and sampling
     evaluations: list[dict[str, Any]] = field(default_factory=list)
     score: dict[str, Any] = field(default_factory=dict)  # from `compare`
 
-    def last(self, key: str) -> Any:
+    def last(self, key: str) -> float | None:
         """The latest logged value of a metric, or `None`."""
         return next((log[key] for log in reversed(self.logs) if log.get(key) is not None), None)
 
     @cached_property
-    def setup(self) -> dict[str, Any]:
-        """What decided its training. A run of format version 1 tells less, and one of `GRPOTrainer` nothing."""
-        if "setup" in self.record or not COMMAND.exists(self.folder):
-            return self.record.get("setup", self.record.get("settings", {}))
-        settings = COMMAND.read(self.folder)["settings"]
-        return {"model" if name == "model_name_or_path" else name: value for name, value in settings.items()}
+    def record(self) -> RunRecord:
+        """What decided its training. A run of the first release tells less, and one of `GRPOTrainer` nothing."""
+        return trainer_record(self.folder) or RunRecord()
 
     @property
-    def sampling(self) -> str:
-        """How its held-out scores from training were sampled, where its record says so."""
-        return str(Sampling.of(self.record["sampling"])) if "sampling" in self.record else ""
+    def method(self) -> str | None:
+        return self.notes.get("method")
 
     @property
-    def starting_model(self) -> set[str]:
-        """The names that an evaluation may have for it. A run that goes on from an adapter has that in its command."""
-        settings = COMMAND.read(self.folder)["settings"] if COMMAND.exists(self.folder) else {}
-        name = settings.get("model_name_or_path") or self.setup.get("model")
-        return {name, str(Path(name).resolve())} if name and self.logs else set()
+    def seed(self) -> int | None:
+        return self.score.get("seed", self.record.settings.get("seed"))
+
+    @cached_property
+    def model(self) -> str | None:
+        """The one that it started from. For a run that goes on from an adapter, only the command knows that."""
+        command = command_record(self.folder) or RunRecord()
+        return command.settings.get("model_name_or_path") or self.record.settings.get("model")
 
     @cached_property
     def start_evaluations(self) -> list[dict[str, Any]]:
@@ -67,13 +66,9 @@ class Run:
 
     def held_out(self) -> dict[str, float]:
         """The held-out scores that were logged for the last update."""
-        logs = (log for log in self.logs if log["step"] == self.last("step"))
-        return {
-            name: value
-            for log in logs
-            for name, value in log.items()
-            if _HELD_OUT.fullmatch(name) and value is not None
-        }
+        last = self.last("step")
+        logged = {name: value for log in self.logs if log["step"] == last for name, value in log.items()}
+        return {name: value for name, value in logged.items() if _HELD_OUT.fullmatch(name) and value is not None}
 
 
 def read_runs(folders: Sequence[Path]) -> list[Run]:
@@ -90,7 +85,8 @@ def read_runs(folders: Sequence[Path]) -> list[Run]:
             owner = trained.get(Path(results["settings"]["model"]))
             if owner and not run.logs:
                 run.evaluations.remove(results)
-                owner.evaluations += [] if results in owner.evaluations else [results]
+                if results not in owner.evaluations:
+                    owner.evaluations.append(results)
     return [run for run in runs if run.logs or run.evaluations or run.score]
 
 
@@ -119,7 +115,7 @@ def _read_run(folder: Path, name: str) -> Run:
         with contextlib.suppress(InputError):  # a crash can leave the newest one cut short
             run.logs = read_json(path).get("log_history", [])
     if RUN.exists(folder):
-        run.record = RUN.read(folder)
+        run.notes = RUN.read(folder)
     if SCORE.exists(folder):
         run.score = SCORE.read(folder)
     if not (run.logs or run.evaluations or run.score):
