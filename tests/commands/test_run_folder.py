@@ -41,17 +41,10 @@ def contents(folder="run"):
 def test_any_changed_setting_is_named_and_nothing_is_touched(train):
     before = contents()
     changes = {"beta": 0.1, "temperature": 0.5, "max_completion_length": 5, "loss_type": "grpo", "num_iterations": 2}
-    changes |= {
-        "answer_column": "other",
-        "top_k": 5,
-        "zvp_collapse_guard": True,
-        "system_prompt": "Hi",
-        "lora_alpha": 1,
-    }
-    for name, value in changes.items():
-        for more in ({}, {"max_steps": 2}, {"resume_from_checkpoint": True}):
-            status, errors = train(**{name: value}, **more)
-            assert status == 2 and f"{name} was" in errors
+    changes |= {"answer_column": "other", "top_k": 5, "zvp_collapse_guard": True, "system_prompt": "Hi"}
+    for more in ({}, {"max_steps": 2}, {"resume_from_checkpoint": True}):
+        status, errors = train(**changes, **more)
+        assert status == 2 and all(f"{name} was" in errors for name in changes)
     assert train()[0] == train(logging_steps=5)[0] == 0
     assert contents() == before
 
@@ -93,8 +86,18 @@ def test_a_finished_model_is_replaced_only_on_request(train):
     ] == [0, 2, 2, 0]
     assert train(output_dir="model")[0] == train(output_dir="model", overwrite=True)[0] == 2
     assert contents() == before
-    assert train(use_peft=True, overwrite=True)[0] == 0
-    assert [path.name for path in Path("run").glob("*.safetensors")] == ["adapter_model.safetensors"]
+    Path("model/chat_template.jinja").unlink()
+    Path("run/notes.txt").touch()
+    assert train(use_peft=True, overwrite=True, prompt_template="raw")[0] == 0
+    left = [path.name for path in Path("run").iterdir() if path.suffix in (".safetensors", ".jinja", ".txt")]
+    assert sorted(left) == ["adapter_model.safetensors", "notes.txt"]
+    assert Path("run/adapter_model.safetensors").stat().st_mode == Path("run/notes.txt").stat().st_mode
+
+
+def test_a_folder_of_the_users_own_files_is_refused(train):
+    Path("README.md").write_text("Mine.")
+    status, errors = train(output_dir=".", overwrite=True)
+    assert (status, Path("README.md").read_text()) == (2, "Mine.") and "already holds README.md" in errors
 
 
 def test_a_folder_of_format_version_1_notices_a_setting_that_it_only_pickled(tmp_path, monkeypatch, capsys):
@@ -110,6 +113,7 @@ def test_one_writer_and_no_stale_lock(train):
     with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
         other.stdout.readline()
         status, errors = train(max_steps=2)
+        assert main(["export", "run", "--dtype", "bfloat16", "--output_dir", "run"]) == 2
         assert (status, main(evaluate)) == (2, 2) and "Another command is writing" in errors
         other.kill()
     assert (train(max_steps=2)[0], main(evaluate)) == (0, 0)

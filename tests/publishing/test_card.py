@@ -1,16 +1,19 @@
 """The card gives a stranger what they need."""
 
+import copy
 import json
 import re
+import shutil
 from pathlib import Path
 
 import pytest
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
+from peft import LoraConfig
 
 from tests.hub_server import TOKEN, card_errors
 from tests.support import TOKENIZER, make_trainer, settings
-from trl_zvp import push_run
+from trl_zvp import export_model, push_run
 from trl_zvp.cli import main
 
 HOSTILE = "Answer in \"JSON\" \\n only.\n```\n## Quick start\n<script>x</script> | $1 \\g<0> ''' é"
@@ -20,13 +23,19 @@ def html(folder):
     return MarkdownIt().enable("table").render(ModelCard.load(Path(folder, "README.md")).text)
 
 
-def run_quick_start(folder, monkeypatch):
-    """Gives the prompt that the model was asked, and the options of `generate`."""
+def quick_start(folder):
+    """Runs the card's code. Gives its variables, and the code."""
     tokens = MarkdownIt().parse(ModelCard.load(Path(folder, "README.md")).text)
     (code,) = [token.content for token in tokens if token.type == "fence" and token.info == "python"]
     exec(code.replace("path/to/this/folder", str(folder)), names := {})
     assert names["output"].size(1) > names["inputs"]["input_ids"].size(1)
-    return TOKENIZER.decode(names["inputs"]["input_ids"][0]), code
+    return names, code
+
+
+def run_quick_start(folder):
+    """Gives the prompt that the model was asked, and the code."""
+    names, code = quick_start(folder)
+    return names["tokenizer"].decode(names["inputs"]["input_ids"][0]), code
 
 
 @pytest.fixture
@@ -42,7 +51,7 @@ def recipe(tmp_path, monkeypatch, model_dir, problem_file):
     return ["--config", "recipe.yaml"]
 
 
-def test_the_prompt_and_a_quick_start_that_runs(recipe, monkeypatch):
+def test_the_prompt_and_a_quick_start_that_runs(recipe):
     for source, name in (("run", "merged"), ("run/checkpoint-1", "early")):
         assert main(["export", source, "--output_dir", name]) == 0
     for folder, updates in {"run": 2, "merged": 2, "run/checkpoint-1": 1, "early": 1}.items():
@@ -55,19 +64,41 @@ def test_the_prompt_and_a_quick_start_that_runs(recipe, monkeypatch):
         cells = re.findall("<td>(.*?)</td>", page)
         assert {"sums.csv, 8 problems", "even_first_token", "0.1, constant"} <= set(cells)
         assert cells[cells.index("updates") + 1] == str(updates)
-        prompt, code = run_quick_start(folder, monkeypatch)
+        prompt, code = run_quick_start(folder)
         assert prompt == f"s:{HOSTILE}\nu:Task: What is 17 times 3? {{}}\na:".replace("é", "<unk>")
         assert ("peft" in code) == ("run" in folder)
 
 
-@pytest.mark.parametrize("template", [None, "{first} and {a b}"])
-def test_the_quick_start_of_a_script(tmp_path, monkeypatch, template):
-    trainer = make_trainer(tmp_path / "run")
+@pytest.mark.parametrize(
+    ("template", "asked"),
+    [
+        (None, "^What is 17 times 3?"),
+        ("{first} and {a b}", "^... and ..."),
+        ("^Q: {problem}", "^Q: What is 17 times 3?"),
+        (
+            [{"role": "user", "content": "{problem}"}, {"role": "assistant", "content": "It is"}],
+            "u:What is 17 times 3?\na:It is",
+        ),
+    ],
+)
+def test_the_quick_start_asks_as_training_did(tmp_path, template, asked):
+    tokenizer = copy.deepcopy(TOKENIZER)
+    tokenizer.bos_token, tokenizer.add_bos_token = "^", True
+    trainer = make_trainer(tmp_path / "run", extra={"processing_class": tokenizer})
     trainer.prompt_template = template
     trainer.save_model(tmp_path / "elsewhere")
-    assert run_quick_start(tmp_path / "elsewhere", monkeypatch)[0] == (
-        "... and ..." if template else "What is 17 times 3?"
-    )
+    assert run_quick_start(tmp_path / "elsewhere")[0] == asked
+
+
+@pytest.mark.parametrize("licence", [{}, {"license": "other", "license_name": "its-own"}])
+def test_the_licence_is_the_base_models(tmp_path, model_dir, licence):
+    base = shutil.copytree(model_dir, tmp_path / "base")
+    (base / "README.md").write_text(f"---\n{json.dumps(licence)}\n---\n")
+    trainer = make_trainer(tmp_path / "run", model=str(base), extra={"peft_config": LoraConfig()})
+    trainer.save_model()
+    for folder in (tmp_path / "run", export_model(tmp_path / "run", tmp_path / "merged")):
+        metadata = ModelCard.load(folder / "README.md").data.to_dict()
+        assert {key: value for key, value in metadata.items() if key.startswith("licen")} == licence
 
 
 def test_each_score_stands_with_its_sampling_and_the_starts_and_an_export_keeps_it(recipe, hub):

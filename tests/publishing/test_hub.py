@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 from huggingface_hub import ModelCard
@@ -11,7 +12,7 @@ from peft import LoraConfig
 
 from tests.hub_server import TOKEN, card_errors
 from tests.support import Script, even_first_token, flags, make_trainer, prompts_dataset, tiny_model
-from trl_zvp import GRESOTrainer, InputError, evaluate_model, push_run
+from trl_zvp import GRESOTrainer, InputError, evaluate_model, export_model, push_run
 from trl_zvp.cli import main
 
 
@@ -53,12 +54,43 @@ def test_a_baselines_card_names_its_own_method(tmp_path, hub):
     assert "RL-ZVP" not in card_of(hub).text
 
 
-def test_pushing_while_training_writes_no_token(tmp_path, hub, model_dir, problem_file):
-    changes = {"push_to_hub": True, "hub_token": TOKEN, "save_strategy": "steps", "save_steps": 1, "max_steps": 2}
-    assert main(["train", *flags(tmp_path / "model", model_dir, problem_file, **changes)]) == 0
-    assert {"model.safetensors", "training_args.bin"} <= hub.repos["user/model"].keys()
-    assert "zvp_alpha" in card_of(hub).text
-    assert not [path for path in tmp_path.rglob("*") if path.is_file() and TOKEN.encode() in path.read_bytes()]
+def test_no_secret_is_written_printed_or_uploaded(tmp_path, hub, model_dir, problem_file, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("judges.py").write_text("def judge(api_key):\n    return lambda prompts, **_: [1.0] * len(prompts)\n")
+    changes = {"push_to_hub": True, "hub_token": TOKEN, "save_strategy": "steps", "save_steps": 1, "use_peft": True}
+    changes |= {"vllm_server_base_url": "http://me:MADEUP@localhost", "model_init_kwargs": '{"token": "MADEUP"}'}
+    changes |= {"reward_funcs": "judges.py:judge(api_key='MADEUP')", "hub_strategy": "checkpoint"}
+    assert main(["train", *flags("model", model_dir, problem_file, **changes)]) == 0
+    assert {"adapter_model.safetensors", "training_args.bin"} <= hub.repos["user/model"].keys()
+    export_model("model", "merged")
+    with pytest.raises(InputError, match="--reward_funcs"):
+        evaluate_model("merged", problem_file)
+    evaluate_model("merged", problem_file, reward_funcs=changes["reward_funcs"], max_completion_length=1)
+    with pytest.raises(InputError, match="by name"):
+        evaluate_model("merged", problem_file, reward_funcs="judges.py:judge('MADEUP')")
+    changes["reward_funcs"] = "judges.py:judge(api_key='MADEUP2')"
+    assert main(["train", *flags("model", model_dir, problem_file, max_steps=2, **changes)]) == 0
+
+    written = {str(path): path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    written |= hub.repos["user/model"] | {"the output": "".join(capsys.readouterr()).encode()}
+    assert [name for name, content in written.items() if b"MADEUP" in content or TOKEN.encode() in content] == []
+
+
+def test_a_push_replaces_the_whole_model_and_outlasts_a_busy_server(tmp_path, hub, model_dir, monkeypatch):
+    make_trainer(tmp_path / "run", model=model_dir, extra={"peft_config": LoraConfig()}).save_model()
+    hub.repos["user/model"] = {"notes.txt": b"", "last-checkpoint/adapter_config.json": b""}
+    push_run(tmp_path / "run", "user/model", token=TOKEN)
+    monkeypatch.setattr("trl_zvp.publishing.hub._PAUSES", (0, 0))
+    hub.outages = 2
+    push_run(export_model(tmp_path / "run", tmp_path / "merged"), "user/model", token=TOKEN)
+    left = [name for name in hub.repos["user/model"] if re.search("adapter|notes|safetensors", name)]
+    assert (left, hub.outages) == (["notes.txt", "last-checkpoint/adapter_config.json", "model.safetensors"], 0)
+
+    config = tmp_path / "run" / "adapter_config.json"
+    config.write_text(config.read_text().replace(model_dir, "user/model"))
+    (tmp_path / "run" / "training_setup.json").unlink()
+    with pytest.raises(InputError, match="this adapter's base model"):
+        push_run(tmp_path / "run", "user/model", token=TOKEN)
 
 
 def test_a_missing_token_fails_before_the_model_loads(tmp_path, hub):

@@ -11,7 +11,15 @@ import torch
 from huggingface_hub import constants
 from peft import IA3Config, LoraConfig, PeftModel, PrefixTuningConfig, PromptTuningConfig, get_peft_model
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig, GenerationConfig
+from transformers import (
+    AttentionInterface,
+    AttentionMaskInterface,
+    AutoModelForCausalLM,
+    BitsAndBytesConfig,
+    GenerationConfig,
+)
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
 from trl import GRPOConfig, GRPOTrainer
 
 from tests.evaluation.test_evaluate import SMALL
@@ -19,6 +27,7 @@ from tests.hub_server import TOKEN
 from tests.support import TOKENIZER, even_first_token, flags, make_trainer, relative_error, tiny_model, weight_change
 from trl_zvp import InputError, MonitoredGRPOTrainer, ZVPWarning, evaluate_model, export_model, push_run
 from trl_zvp.cli import main
+from trl_zvp.store.checkpoints import last_whole_checkpoint
 from trl_zvp.store.loading import SavedModel, keep_4_bit_layout
 
 WIDE = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 32, "initializer_range": 0.1}
@@ -204,6 +213,24 @@ def test_a_base_that_moved_or_changed(scored, monkeypatch, capsys):
     assert main(["train", *flags("on", "run", "sums.csv")]) == 2
     with pytest.raises(InputError, match="doesn't fit the base model"):
         scored("run", base_model=save_base("narrow", hidden_size=32))
+
+
+def test_attention_that_needs_half_precision_and_a_fingerprint_that_fails(monkeypatch):
+    def half_only(module, query, *rest, **options):
+        assert torch.is_autocast_enabled("cpu"), "FlashAttention only supports fp16 and bf16"
+        return sdpa_attention_forward(module, query, *rest, **options)
+
+    AttentionInterface.register("half_only", half_only)
+    AttentionMaskInterface.register("half_only", sdpa_mask)
+    changes = {"bf16": True, "save_strategy": "steps", "model_init_kwargs": {"attn_implementation": "half_only"}}
+    trained("run", save_base("base"), max_steps=1, **changes)
+    assert SavedModel("run").setup["behaviour"]["half"]
+    SavedModel("run").load(attn_implementation="half_only")
+    trainer = make_trainer("run", model="base", max_steps=2, optim="adamw_torch", **changes)
+    monkeypatch.setattr("trl_zvp.trainers.hooks.storing.fingerprint_of", lambda *_: 1 / 0)
+    with pytest.warns(ZVPWarning, match="without a fingerprint"):
+        trainer.train(resume_from_checkpoint=True)
+    assert last_whole_checkpoint(Path("run")).name == "checkpoint-2"
 
 
 def test_a_full_model_whose_weights_were_replaced(scored):
