@@ -11,7 +11,6 @@ from typing import Any, NamedTuple, Self, cast
 import torch
 from trl.trainer.utils import get_callable_name
 
-from trl_zvp.code_digests import code_digest, logic_digest
 from trl_zvp.data.templates import Template
 from trl_zvp.errors import InputError
 from trl_zvp.method.classifier import KNOWN_CORRECTNESS_REWARDS
@@ -60,13 +59,16 @@ class Code(NamedTuple):
         return cls(role, name, key, given if isinstance(given, str) else import_path(value), value)
 
 
-def code_of(**given: Any) -> list[Code]:
+def code_of(**given: object) -> list[Code]:
     """For each role one thing, a list of them, or for environments a mapping."""
     code = []
     for role, things in given.items():
-        listed = things if isinstance(things, list | tuple) else [things] if things else []
-        pairs = things.items() if isinstance(things, Mapping) else [(None, thing) for thing in listed]
-        code += [Code.of(role, thing, key) for key, thing in pairs]
+        if isinstance(things, Mapping):
+            code += [Code.of(role, thing, key) for key, thing in things.items()]
+        elif isinstance(things, list | tuple):
+            code += [Code.of(role, thing) for thing in things]
+        elif things:
+            code.append(Code.of(role, things))
     return code
 
 
@@ -112,12 +114,6 @@ class Task:
             "tools": [code.value for code in self.of_role("tools")] or None,
             "environment_factory": environments.get(None, environments or None),
         }
-
-    def digests(self) -> dict[str, list[str]]:
-        """They change when the code does."""
-        groups = {"the reward code": REWARDS, "the tools' code": ("tools", "environment_factory")}
-        digests = {what: [code_digest(code.value) for code in self.of_role(*roles)] for what, roles in groups.items()}
-        return digests | {"what the task's code uses": [logic_digest(c.value) for c in self.code if callable(c.value)]}
 
     def code_record(self) -> RunRecord:
         """It changes when the code does."""

@@ -1,7 +1,7 @@
 """The JSON files that the package stores, each with a format version of its own."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,7 +29,7 @@ class StoredFile:
     def exists(self, folder: Path) -> bool:
         return (folder / self.name).is_file()
 
-    def write(self, folder: Path, data: Record) -> None:
+    def write(self, folder: Path, data: Mapping[str, object]) -> None:
         write_text(folder / self.name, json.dumps({"format_version": self.version, **data}, indent=1) + "\n")
 
     def read(self, folder: Path) -> Record:
@@ -62,8 +62,8 @@ HELD_OUT = StoredFile("held_out.json")
 SCORE = StoredFile("_score.json")
 CLOCK = StoredFile("_clock.json")
 GRADED = StoredFile("_graded.json")
-TUNING = StoredFile("tuning.json")
-PLAN = StoredFile("_plan.json")
+TUNING = StoredFile("tuning.json", (dict,))
+PLAN = StoredFile("_plan.json", (dict,))
 COMPARISON = StoredFile("comparison.json")
 
 
@@ -88,12 +88,3 @@ def changed(stored: Record, current: Record) -> list[str]:
     if {stored.get("model_revision"), current.get("model_revision")} <= {None, "main"}:  # TRL's default, by version
         stored.pop("model_revision", None)
     return [name for name in stored if name in current and stored[name] != current[name]]
-
-
-def describe_changes(stored: Record, current: Record) -> str:
-    """Name the settings that have another value now, or return "" if there is none."""
-    return "; ".join(describe_change(name, stored, current) for name in changed(stored, current))
-
-
-def describe_change(name: str, stored: Record, current: Record) -> str:
-    return f"{name} was {(ADDED | stored)[name]!r:.80}, is now {current[name]!r:.80}"
