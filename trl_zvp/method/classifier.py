@@ -53,10 +53,6 @@ class GroupClassifier:
         """For each correctness reward, or for the total, its lowest and highest finite value in training so far."""
         return dict(self._seen)
 
-    @seen.setter
-    def seen(self, seen: Mapping[str, list[float]]) -> None:
-        self.restart(seen)
-
     def restart(self, seen: Mapping[str, list[float]] | None = None) -> None:
         """Forget the rewards that were seen, or go on from those of a stored run."""
         self._seen = dict(seen or {})
