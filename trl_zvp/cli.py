@@ -94,9 +94,7 @@ def build_parser() -> argparse.ArgumentParser:
     for names, options in evaluation_flags():
         add(*names, **options | switch if options.get("type") is bool else options)
 
-    add = command(
-        "report", "commands.report:report", "write one HTML page on runs", "Wrote {}", "report.page:write_report"
-    )
+    add = command("report", "commands.report:report", "write one HTML page on runs")
     add("runs", nargs="*", metavar="RUN", help="folders from training, evaluation or compare")
     add("--config", metavar="FILE.yaml", help="a recipe, whose output_dir is one more")
     add("--output_dir", help="for report.html and its plots")

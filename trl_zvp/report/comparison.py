@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trl_zvp.evaluation.results import estimate, scores_by_problem
+from trl_zvp.method.gains import show
 from trl_zvp.method.scores import Estimate, counting_repeats_once, estimate_difference, estimate_mean
 from trl_zvp.report.groups import other_settings
 from trl_zvp.report.runs import Run
@@ -23,6 +24,14 @@ class EvaluationRow(NamedTuple):
     difference: Estimate | None
     verdict: str
     sampling: Sampling
+
+    def sentence(self, baseline: str) -> str:
+        kind, unit, points = ("reward", "", "") if self.metric == "Reward" else ("accuracy", "%", " points")
+        text = f"{self.run} scores {show(self.score.mean, kind)}{unit} ({self.metric}, {self.benchmark})."
+        if self.difference is None:
+            return f"{text} That is {self.verdict}." if self.verdict else text
+        mean, low, high = (show(value, kind, "+") for value in self.difference)
+        return f"{text} Against {baseline} that is {mean}{points} (95% interval {low} to {high}): {self.verdict}."
 
 
 class _Entry(NamedTuple):
@@ -91,10 +100,14 @@ def _rows(title: str, entries: list[_Entry]) -> Iterator[EvaluationRow]:
         for index, (entry, metric) in enumerate(alike):
             baseline, baseline_metric = alike[0]
             mismatch = changed(entry.basis(metric), baseline.basis(baseline_metric))
-            difference, verdict = None, f"not comparable: other {', '.join(mismatch)}" if mismatch else "baseline"
+            difference = None
             if entry.is_stale:
                 verdict = "out of date: evaluate the run again, with another output_dir"
-            elif index and not mismatch:
+            elif mismatch:
+                verdict = f"not comparable: other {', '.join(mismatch)}"
+            elif not index:
+                verdict = "baseline" if sum(not other.is_stale for other, _ in alike) > 1 else ""
+            else:
                 pairs = zip(entry.scores(metric), baseline.scores(metric), strict=True)
                 gaps = [[a - b for a, b in zip(x, y, strict=True)] for x, y in pairs]
                 how = estimate_mean if kind == "reward" else estimate_difference

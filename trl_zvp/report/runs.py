@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from trl_zvp.errors import InputError
-from trl_zvp.store.files import PLAN, RESULTS, RUN, SCORE, TUNING, read_json, stored_results
+from trl_zvp.store.files import HELD_OUT, PLAN, RESULTS, RUN, SCORE, TUNING, read_json, stored_results
 from trl_zvp.store.record import RunRecord, command_record, trainer_record
 from trl_zvp.store.sample_log import START_FOLDER
 from trl_zvp.store.saved_models import weights_digest
@@ -27,6 +27,8 @@ class Run:
     notes: dict[str, Any] = field(default_factory=dict)  # `_run.json`: its alarms, samples and sampling
     evaluations: list[dict[str, Any]] = field(default_factory=list)
     score: dict[str, Any] = field(default_factory=dict)  # from `compare`
+    problems: dict[str, Any] = field(default_factory=dict)  # `held_out.json`: each one's scores, stage by stage
+    keeps_best: bool = False  # whether the held-out problems chose its checkpoint
 
     def last(self, key: str) -> float | None:
         """The latest logged value of a metric, or `None`."""
@@ -44,6 +46,10 @@ class Run:
     @property
     def seed(self) -> int | None:
         return self.score.get("seed", self.record.settings.get("seed"))
+
+    @cached_property
+    def reward_names(self) -> list[str]:
+        return sorted({m[1] for log in self.logs for name in log if (m := re.fullmatch("rewards/(.*)/mean", name))})
 
     @cached_property
     def model(self) -> str | None:
@@ -113,7 +119,10 @@ def _read_run(folder: Path, name: str) -> Run:
     states = [*folder.glob("trainer_state.json"), *folder.glob("checkpoint-*/trainer_state.json")]
     for path in sorted(states, key=lambda state: state.stat().st_mtime):
         with contextlib.suppress(InputError):  # a crash can leave the newest one cut short
-            run.logs = read_json(path).get("log_history", [])
+            state = read_json(path)
+            run.logs, run.keeps_best = state.get("log_history", []), state.get("best_metric") is not None
+    if HELD_OUT.exists(folder):
+        run.problems = HELD_OUT.read(folder)
     if RUN.exists(folder):
         run.notes = RUN.read(folder)
     if SCORE.exists(folder):
