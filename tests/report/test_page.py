@@ -52,6 +52,7 @@ def test_the_starting_model_is_the_baseline(tmp_path, evaluated, model_dir, plac
     evaluated(tmp_path / "run" / "eval", 8, tmp_path / "run", **options)
     row, gain = compare(read_runs([tmp_path / "run", evaluated(tmp_path / place, 1, **options)]))[:2]
     assert (row.run.startswith("starting model"), row.verdict) == (True, "baseline")
+    assert gain.sentence("it").startswith("run (update 1) scores 100.0% (Acc@2, sums). Against it that is +87.5 points")
     assert (gain.run, gain.difference.mean, gain.verdict) == ("run (update 1)", 7 / 8, "better")
 
 
@@ -71,8 +72,8 @@ def test_a_page_of_two_runs(tmp_path, evaluated):
     assert all(text in page.text for text in (MARKUP, "<b>zvp $x_$", "+12.5", "within noise"))
     assert "script" not in dict(page.tags)
     sources = [attributes["src"] for _, attributes in page.tags if "src" in attributes]
-    assert [source[:22] for source in sources] == ["data:image/png;base64,"] * 4
-    assert len(list((tmp_path / "report").glob("*.png"))) == 4
+    assert [source[:22] for source in sources] == ["data:image/png;base64,"] * 3
+    assert len(list((tmp_path / "report").glob("*.png"))) == 3
 
 
 def test_verdicts(tmp_path, evaluated):
@@ -93,7 +94,7 @@ def test_tokens_are_coloured_by_sign_and_size():
 def test_a_crashed_stock_grpo_run(tmp_path):
     make_trainer(tmp_path, Script(), GRPOTrainer, GRPOConfig, save_strategy="steps", save_steps=1, max_steps=2).train()
     (tmp_path / "checkpoint-2" / "trainer_state.json").write_text("{")
-    assert "Reward and accuracy against steps" in write_report(tmp_path, tmp_path / "report").read_text()
+    assert "Learning, by update" in write_report(tmp_path, tmp_path / "report").read_text()
 
 
 def test_folders_that_cant_be_reported(tmp_path, evaluated):
@@ -125,7 +126,7 @@ def test_scores_of_earlier_weights_are_marked(tmp_path, evaluated):
         trainer.save_model()
         evaluated(tmp_path / "run" / f"eval{steps}", steps, tmp_path / "run")
     now, before = compare(read_runs([tmp_path / "run"]))[:2]
-    assert (now.run, now.verdict, now.score.mean) == ("run (update 2)", "baseline", 2 / 8)
+    assert (now.run, now.verdict, now.score.mean) == ("run (update 2)", "", 2 / 8)
     assert (before.run, before.verdict[:11], before.difference) == (
         "run (earlier weights, update 1)",
         "out of date",
@@ -152,7 +153,7 @@ def test_what_a_decision_needs(tmp_path, evaluated):
     for said in (
         "more than the method: learning_rate 1.0, not 0.1.",
         "0.0% accuracy",
-        "no_reward at update 0",
+        "alarm no_reward: 基準 at update 0",
         "[1] 基準",
     ):
         assert said in text

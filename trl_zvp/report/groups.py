@@ -5,11 +5,11 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 from statistics import fmean
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from trl_zvp.choices import CHOICES
 from trl_zvp.report.runs import Run
-from trl_zvp.report.verdicts import Comparison, RunScore, compare_methods
+from trl_zvp.report.verdicts import Comparison, ComparisonPlan, RunScore, compare_methods
 from trl_zvp.store.files import PLAN, SCORE
 from trl_zvp.store.record import RunRecord
 from trl_zvp.store.sample_log import evaluation_settings
@@ -89,7 +89,8 @@ def verdicts(groups: list[Group]) -> Comparison | None:
             start = groups[0].runs[0].folder.parent / "start"
             plan = PLAN.read(start.parent) if PLAN.exists(start.parent) else {}
             plan = plan if scores.keys() <= set(plan.get("methods", ())) else {}  # runs of several comparisons
-            return compare_methods(scores, SCORE.read(start) if SCORE.exists(start) else None, plan) | {"source": kind}
+            start_score = cast(RunScore, SCORE.read(start)) if SCORE.exists(start) else None
+            return compare_methods(scores, start_score, cast(ComparisonPlan, plan)) | {"source": kind}
         if len(scores) > 1:
             return compare_methods(scores) | {"source": kind}
     return None
@@ -98,7 +99,9 @@ def verdicts(groups: list[Group]) -> Comparison | None:
 def _from_compare(run: Run) -> _Measured | None:
     if "label" not in run.score:
         return None
-    plan = RunRecord.from_json(PLAN.read(run.folder.parent)["description"] if PLAN.exists(run.folder.parent) else {})
+    plan = RunRecord.from_json(
+        PLAN.read(run.folder.parent).get("description", {}) if PLAN.exists(run.folder.parent) else {}
+    )
     known = plan.settings | plan.inputs | plan.released_code | plan.code
     return _Measured([known.get(name) for name in ("the held-out data", "the reward code", *_SAMPLING)], run.score)
 
@@ -108,7 +111,7 @@ def _from_eval(run: Run) -> _Measured | None:
         return None
     k, mean = results["settings"]["num_samples"], results["mean"]
     sizes = [k * len(details.get("right", ())) for details in results["details"].values()]
-    score = {"accuracy": mean.get(f"acc@{k}"), "reward": mean.get("reward", mean.get(f"acc@{k}"))}
+    score: RunScore = {"accuracy": mean.get(f"acc@{k}"), "reward": mean.get("reward", mean.get(f"acc@{k}"))}
     score["resolution"] = 1 / (max(sizes) * len(sizes)) if max(sizes) else 0.0
     score["sampling"] = str(Sampling.of(results["settings"]))
     digests = sorted(details["digest"] for details in results["details"].values())
@@ -142,4 +145,5 @@ def held_out_scores(run: Run, comparison: Comparison | None) -> tuple[dict[str, 
 
 
 def _costs(run: Run) -> RunScore:
-    return {"updates": run.last("step"), **{name: run.last(name) for name in ("rollouts", "generated_tokens")}}
+    costs = {"updates": run.last("step"), **{name: run.last(name) for name in ("rollouts", "generated_tokens")}}
+    return cast(RunScore, costs)

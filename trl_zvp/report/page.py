@@ -5,20 +5,20 @@ import os
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from trl_zvp.callbacks.curves import draw, legend
+from trl_zvp.callbacks.curves import Logs, draw, legend
 from trl_zvp.callbacks.diagnoses import DIAGNOSES
 from trl_zvp.method.gains import show
 from trl_zvp.report import progress
 from trl_zvp.report.comparison import EvaluationRow, compare
 from trl_zvp.report.groups import group_runs, held_out_scores, other_settings, verdicts
 from trl_zvp.report.plots import HEADINGS, figures
-from trl_zvp.report.rates import draw_rates
+from trl_zvp.report.rates import Tuning, draw_rates
 from trl_zvp.report.runs import Run, read_runs
-from trl_zvp.report.verdicts import sentences, table_rows
+from trl_zvp.report.verdicts import Comparison, sentences, table_rows
 from trl_zvp.store.files import TUNING
 from trl_zvp.store.folders import drafting, matching, owning
 
@@ -50,8 +50,8 @@ def write_report(runs: Sequence[str | os.PathLike[str]], output_dir: str | os.Pa
 def _render(loaded: list[Run]) -> tuple[str, dict[str, bytes]]:
     """The page, and the images in it."""
     groups, trained, rows = group_runs(loaded), [run for run in loaded if run.logs], compare(loaded)
-    tuning = next((TUNING.read(r.folder.parent) for r in loaded if TUNING.exists(r.folder.parent)), {})
-    tuning = tuning if "summary" in tuning else {}
+    tunings = (TUNING.read(run.folder.parent) for run in loaded if TUNING.exists(run.folder.parent))
+    tuning = next((cast(Tuning, each) for each in tunings if "summary" in each), None)
     comparison = None if tuning and len(groups) == 1 else verdicts(groups)
     panels = figures(loaded, comparison)
     curves = {group.label: [_curve(run, comparison) for run in group.runs] for group in groups}
@@ -103,7 +103,7 @@ def _results(trained: list[Run], rows: list[EvaluationRow]) -> list[str]:
     return [row.sentence(baseline.run) for row in others or [baseline]]
 
 
-def _curve(run: Run, comparison: dict[str, Any] | None) -> list[dict[str, Any]]:
+def _curve(run: Run, comparison: Comparison | None) -> Logs:
     """With the score that `compare` took at the end."""
     if not comparison or run.score.get(comparison["metric"]) is None:
         return run.logs

@@ -1,10 +1,10 @@
 """Choose the report's plots. A panel that would only repeat another, or the text, is left out."""
 
 import re
-from collections.abc import Mapping
 
 from trl_zvp.callbacks.curves import HELD_OUT, Logs, Panel
 from trl_zvp.report.runs import Run
+from trl_zvp.report.verdicts import Comparison
 
 _ACCURACY = Panel("Training accuracy", "accuracy", is_share=True)
 # The rest are mixed.
@@ -23,11 +23,11 @@ HEADINGS = {
 }
 
 
-def figures(runs: list[Run], comparison: Mapping[str, object] | None) -> dict[str, list[Panel]]:
+def figures(runs: list[Run], comparison: Comparison | None) -> dict[str, list[Panel]]:
     """The panels of each figure, by its key in `HEADINGS`."""
     logs = [log for run in runs for log in run.logs]
     learning = [_ACCURACY] if _is_accuracy(logs, "reward") else [Panel("Reward", "reward"), _ACCURACY]
-    if comparison and isinstance(start := comparison["start"], float):  # `compare` scores the start and the end itself
+    if comparison and (start := comparison["start"]) is not None:  # `compare` scores the start and the end itself
         is_reward = comparison["metric"] == "reward"
         panel = Panel("Held-out reward", "score") if is_reward else HELD_OUT._replace(metric=f"score|{HELD_OUT.metric}")
         learning.append(panel._replace(start=start))

@@ -91,7 +91,7 @@ def largest_changes(run: Run) -> dict[str, list[Change]]:
 
 
 def reward_without_correctness(run: Run) -> str | None:
-    """A warning if the total reward clearly rose from the first third of training to the last, and correctness didn't."""
+    """A warning if total reward clearly rose between the first and last third of training, and correctness didn't."""
     names, wanted = run.reward_names, run.record.settings.get("zvp_correctness_reward")
     is_logged = set([wanted] if isinstance(wanted, str) else wanted or ()) <= set(names)
     columns = correctness_columns(names, wanted) if is_logged else []

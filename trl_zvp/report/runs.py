@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from trl_zvp.errors import InputError
+from trl_zvp.report.verdicts import RunScore
 from trl_zvp.store.files import HELD_OUT, PLAN, RESULTS, RUN, SCORE, TUNING, read_json, stored_results
 from trl_zvp.store.record import RunRecord, command_record, trainer_record
 from trl_zvp.store.sample_log import START_FOLDER
@@ -26,7 +27,7 @@ class Run:
     logs: list[dict[str, Any]] = field(default_factory=list)
     notes: dict[str, Any] = field(default_factory=dict)  # `_run.json`: its alarms, samples and sampling
     evaluations: list[dict[str, Any]] = field(default_factory=list)
-    score: dict[str, Any] = field(default_factory=dict)  # from `compare`
+    score: RunScore = field(default_factory=RunScore)  # from `compare`
     problems: dict[str, Any] = field(default_factory=dict)  # `held_out.json`: each one's scores, stage by stage
     keeps_best: bool = False  # whether the held-out problems chose its checkpoint
 
@@ -126,7 +127,7 @@ def _read_run(folder: Path, name: str) -> Run:
     if RUN.exists(folder):
         run.notes = RUN.read(folder)
     if SCORE.exists(folder):
-        run.score = SCORE.read(folder)
+        run.score = cast(RunScore, SCORE.read(folder))
     if not (run.logs or run.evaluations or run.score):
         raise InputError(
             f"{folder} has no readable trainer_state.json with logs, and no results.json of `trl-zvp eval`."
