@@ -65,7 +65,7 @@ def test_problems_that_are_held_out_of_one_file_are_found_again(tmp_path, model_
 
 
 def test_an_environment_may_tell_rows_with_one_prompt_apart():
-    data = Dataset.from_dict({"prompt": ["Go.", "go. "], "seed": [1, 2]})
+    data = Dataset.from_dict({"prompt": ["Café.", "cafe\u0301. "], "seed": [1, 2]})
     assert [len(set(problem_keys(data, whole_rows))) for whole_rows in (False, True)] == [1, 2]
 
 

@@ -1,6 +1,7 @@
 """A reward to edit. As it stands, a response is right if it says what the answer column says, and nothing else."""
 
 import json
+import unicodedata
 
 from trl_zvp import InputError
 
@@ -25,7 +26,7 @@ def meaning(text: object) -> object:
     """JSON is compared by its values. In other text, case, spacing and a full stop at the end don't count."""
     if not isinstance(text, str):
         return text
-    text = text.strip().removeprefix("```json").strip("`").strip()
+    text = unicodedata.normalize("NFC", text).strip().removeprefix("```json").strip("`").strip()
     if text.startswith(("{", "[")):
         try:
             return json.loads(text)

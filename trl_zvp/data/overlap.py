@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import unicodedata
 from collections.abc import Sequence
 
 from datasets import Dataset
@@ -28,7 +29,7 @@ def problem_keys(data: Dataset, whole_rows: bool = False, asked: Sequence[list[o
 
 def _key(cells: Sequence[object]) -> str:
     words = "\0".join(" ".join(_text(cell).casefold().split()) for cell in cells)
-    return hashlib.blake2b(words.encode(errors="replace"), digest_size=12).hexdigest()
+    return hashlib.blake2b(unicodedata.normalize("NFC", words).encode(errors="replace"), digest_size=12).hexdigest()
 
 
 def _text(cell: object) -> str:
