@@ -216,7 +216,7 @@ def test_what_a_folder_cant_bring_back_is_refused_by_name(tmp_path, monkeypatch)
     names = "the reward function <lambda>, the tool find, the environment Safe"
     with pytest.raises(InputError, match=f"{names}.*--reward_funcs and --tools and --environment_factory"):
         evaluate_model("run", "rows.jsonl")
-    assert evaluate_model("run", "rows.jsonl", max_completion_length=1, **given)["settings"]["tools"][0] == [
+    assert evaluate_model("run", "rows.jsonl", max_completion_length=1, **given)["settings"]["tools"] == [
         "find",
         "Safe",
     ]

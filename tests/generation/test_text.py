@@ -14,6 +14,7 @@ from trl_zvp.data.templates import TEMPLATES, make_prompt
 from trl_zvp.generation.limits import next_problem
 
 CHAT = "{% for m in messages %}({{ m.role }}){{ m.content }};{% endfor %}{{ '(assistant)' if add_generation_prompt }}"
+RENDERED = "<|im_start|>user\n3+4<|im_end|>\n<|im_start|>assistant\n"
 ASK = [{"role": "user", "content": "3+4"}]
 
 
@@ -40,6 +41,7 @@ def always_say(monkeypatch, ids):
 @pytest.mark.parametrize(
     ("prompts", "expected"),
     [
+        ([[{"role": "user", "content": RENDERED}]], [f"<s>{RENDERED}"]),
         (["<s>Hi", "Hi"], ["<s>Hi", "<s>Hi"]),
         ([[*ASK, {"role": "assistant", "content": "It is"}]], ["(user)3+4;(assistant)It is"]),
         (

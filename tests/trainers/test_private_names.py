@@ -25,6 +25,7 @@ METHODS = {
     "_compute_loss": "model inputs",
     "_get_per_token_logps_and_entropies": "model input_ids attention_mask logits_to_keep batch_size compute_entropy",
     "_get_train_sampler": "dataset",
+    "_get_eval_sampler": "eval_dataset",
     "_run_epoch": "",
     "_evaluate": "trial",
     "_init_training_state": "max_steps",

@@ -3,9 +3,8 @@
 import math
 from collections import deque
 from statistics import fmean, pvariance
-from typing import Any
 
-from trl_zvp.method.gains import ByProblem, Gain, show
+from trl_zvp.method.gains import ByProblem, Gain
 from trl_zvp.method.rollouts import Rollouts
 
 _WINDOWS = (32, 128)  # of groups
@@ -46,21 +45,21 @@ class HeldOutScores:
     """For each held-out data set, by its digest: each problem's score at the `start`, at its `best` and `latest`."""
 
     def __init__(self) -> None:
-        self.sets: dict[str, dict[str, Any]] = {}
+        self.sets: dict[str, dict[str, ByProblem]] = {}
 
-    def observe(self, digest: str, scores: ByProblem, updates: int) -> str | None:
+    def observe(self, digest: str, scores: ByProblem, is_start: bool) -> str | None:
         """A phrase on a clear fall from the start or from the best."""
         known = self.sets.setdefault(digest, {"best": scores})
-        known |= {"latest": scores} | ({"start": scores} if updates == 0 else {})
-        gains = [Gain.of(known[name], scores) for name in ("best", "start") if name in known]
+        known["latest"] = scores
+        if is_start:
+            known["start"] = scores
+        # A fall counts on problems that were trained on too.
+        latest = scores.copy()
+        latest["problems"] = [row if first is None else first for row, first in enumerate(scores.get("problems", ()))]
+        gains = [Gain.of(known[name], latest) for name in ("best", "start") if name in known]
         if gains[0] and gains[0].after > gains[0].before:
             known["best"] = scores
-        for gain in filter(None, gains):
-            if gain.is_clear_fall:
-                before, after = (show(x, gain.metric) + "%" * (gain.metric == "accuracy") for x in gain[1:3])
-                return f"Held-out {gain.metric} has fallen from {before} to {after}"
+        for gain in gains:
+            if gain and gain.is_clear_fall:
+                return f"Held-out {gain.metric} has fallen from {gain.shown(gain.before)} to {gain.shown(gain.after)}"
         return None
-
-    def gain(self, digest: str | None) -> Gain | None:
-        known = self.sets.get(digest or "", {})
-        return Gain.of(known["start"], known["latest"]) if "start" in known else None

@@ -1,15 +1,21 @@
 """`trl-zvp eval`, which also takes the task as `train` does."""
 
+import shlex
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from trl import get_quantization_config
 
 from trl_zvp.commands.assembly import held_out_options, task_options
 from trl_zvp.errors import InputError
+from trl_zvp.evaluation.config import EvalConfig
 from trl_zvp.evaluation.evaluate import evaluate_model
 from trl_zvp.evaluation.results import print_results
+from trl_zvp.evaluation.trained_task import paired_sampling
 from trl_zvp.recipe import parse_recipe
+from trl_zvp.redaction import without_secrets
+from trl_zvp.store.files import SETUP
 from trl_zvp.store.sample_log import START_FOLDER
 from trl_zvp.store.sampling import Sampling
 from trl_zvp.task import JUDGING, REWARDS, Task, code_of
@@ -30,6 +36,15 @@ def evaluate(config: str | None = None, flags: Sequence[str] = (), **options: An
     if "model_name_or_path" not in options:
         raise InputError("Give --model_name_or_path, or a recipe with --config.")
     print_results(evaluate_model(**options))
+    print(f"\nNext: trl-zvp {shlex.join(_next_command(EvalConfig(**options).folder, config, flags))}")
+
+
+def _next_command(folder: Path, config: str | None, flags: Sequence[str]) -> list[str]:
+    """A starting model's score waits for a run, and a run's score is shown beside that run."""
+    is_in_run = SETUP.exists(folder.parent)
+    if config and folder.name == START_FOLDER and not is_in_run:
+        return ["train", "--config", config, *without_secrets(list(flags))]
+    return ["report", str(folder.parent if is_in_run else folder)]
 
 
 def _from_recipe(config: str | None, flags: Sequence[str], given: dict[str, Any]) -> dict[str, Any]:
@@ -50,16 +65,18 @@ def _from_recipe(config: str | None, flags: Sequence[str], given: dict[str, Any]
         return options | {"chat_template": task.chat_template, "chat_template_kwargs": args.chat_template_kwargs}
     replaced = (*REWARDS, *JUDGING) if "reward_funcs" in given else ()
     options |= {name: value for name, value in task_options(recipe).items() if name not in replaced}
-    if given.get("sampling") == "training":
-        options["sampling"] = Sampling.of(vars(args))
     options |= {
         name: getattr(task, name)
         for name in ("prompt_template", "system_prompt", "keep_chat_template", "chat_template")
     }
-    options |= {name: getattr(args, name) for name in ("max_completion_length", "trust_remote_code")}
+    options["trust_remote_code"] = args.trust_remote_code
     if "model_name_or_path" not in given:
         options |= {"model_name_or_path": model.model_name_or_path, "model_revision": model.model_revision}
         # Beside the run's own evaluation, and not in the starting model's folder.
         options["output_dir"] = f"{args.output_dir or 'runs'}/{START_FOLDER}"
         options["load_in_4bit"] = (quantization := get_quantization_config(model)) and quantization.to_dict()
+    if given.get("sampling") == "training":
+        options["sampling"] = Sampling.of(vars(args))
+    elif "sampling" in given or not paired_sampling(EvalConfig(**options | given).folder):
+        options["max_completion_length"] = args.max_completion_length
     return options

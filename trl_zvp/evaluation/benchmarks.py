@@ -11,14 +11,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from transformers import PreTrainedTokenizerBase
+from datasets import Dataset
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
+from trl_zvp.data.images import has_images
+from trl_zvp.data.overlap import problem_keys
 from trl_zvp.data.problems import Problems, read_problems
 from trl_zvp.data.sources import hub_source
-from trl_zvp.data.templates import TEMPLATES, Template, settle_template, template_fields, text_of
+from trl_zvp.data.templates import TEMPLATES, Template, settle_template, template_fields
 from trl_zvp.errors import InputError
 from trl_zvp.evaluation.config import EvalConfig, PathOrName
+from trl_zvp.generation.prompts import as_text
 from trl_zvp.store.files import Record
+from trl_zvp.store.loading import SavedModel
 from trl_zvp.task import Task
 
 logger = logging.getLogger(__name__)
@@ -45,39 +50,28 @@ class Benchmark:
     rows: list[int]  # the problems' places in the source
     examples: list[dict[str, Any]]  # as a trainer's data set holds them
     record: dict[str, Any]
+    has_images: bool
 
     @classmethod
-    def of(
-        cls,
-        source: PathOrName,
-        problems: Problems,
-        template: Template,
-        task: Task,
-        examples: list[Record] | None = None,
-    ) -> Self:
-        examples = examples or list(problems.with_template(template))
-        with_columns = task.reward_names != ["math_reward"] or task.settings.get("zvp_reward_threshold") is not None
-        content: list[Any] = [problems.rows, problems.problems, problems.solutions]
-        if with_columns or template_fields(template) != ["problem"]:
+    def of(cls, source: PathOrName, problems: Problems, data: Dataset, template: Template, task: Task) -> Self:
+        """`data` is the `problems` under the `template`."""
+        examples, keys = list(data), problem_keys(data, whole_rows=bool(task.of_role("environment_factory")))
+        content: list[object] = [problems.rows, problems.problems, problems.solutions]
+        reads_columns = task.reward_names != ["math_reward"] or task.settings.get("zvp_reward_threshold") is not None
+        if has_images(data):
+            content.append(problem_keys(data, whole_rows=True))
+        elif reads_columns or template_fields(template) != ["problem"]:
             content.append(examples)
+        firsts: dict[str, int] = {}
+        same = {row: firsts.setdefault(key, row) for row, key in zip(problems.rows, keys, strict=True)}
         record = {
             "digest": hashlib.sha256(json.dumps(content, default=str).encode()).hexdigest(),
             "size": len(examples),
+            "source": str(Path(source).resolve()) if Path(source).exists() else os.fspath(source),
+            "split": problems.split,
+            "repeats": {str(row): first for row, first in same.items() if first != row},
         }
-        firsts: dict[str, int] = {}
-        keys = (repr([example["prompt"], example.get("solution")]) for example in examples)
-        repeats = {
-            str(row): first
-            for row, key in zip(problems.rows, keys, strict=True)
-            if (first := firsts.setdefault(key, row)) != row
-        }
-        place = str(Path(source).resolve()) if Path(source).exists() else os.fspath(source)
-        return cls(
-            os.fspath(source),
-            problems.rows,
-            examples,
-            record | {"source": place, "split": problems.split, "repeats": repeats},
-        )
+        return cls(os.fspath(source), problems.rows, examples, record, has_images(data))
 
     def _names(self) -> list[str]:
         """From the shortest to the whole path."""
@@ -89,14 +83,15 @@ class Benchmark:
 
 
 def read_benchmarks(
-    config: EvalConfig, sources: list[PathOrName], reading: Record, task: Task, tokenizer: PreTrainedTokenizerBase
-) -> tuple[Task, list[Benchmark]]:
-    """The task with the template in use, and the problems."""
+    config: EvalConfig, sources: list[PathOrName], reading: Record, task: Task, saved: SavedModel
+) -> tuple[Task, list[Benchmark], PreTrainedTokenizerBase | ProcessorMixin]:
+    """The task with the template in use, the problems, and what tokenises them."""
     given = config.prompt_template
     if not (given or config.system_prompt or config.keep_chat_template):
         ready = [benchmark for source in sources if (benchmark := _as_written(source, task, reading))]
         if len(ready) == len(sources):
-            return replace(task, template=task.template or TEMPLATES["raw"]), ready
+            processor = _processor(config, saved, any(benchmark.has_images for benchmark in ready))
+            return replace(task, template=task.template or TEMPLATES["raw"]), ready, processor
     template = given or task.template
     if template and not (given or task.from_recipe) and "problem" not in template_fields(template):
         try:  # one that was worked out from a script's data may name columns that only that data has
@@ -107,10 +102,24 @@ def read_benchmarks(
         logger.warning("The run has no prompt template for this data, so the default is used. See --prompt_template.")
     template = template or "auto"
     read = [read_held_out(source, math_answers=task.is_math, template=template, **reading) for source in sources]
-    as_chat = config.keep_chat_template or task.is_agent
-    template = settle_template(template, tokenizer, task.is_math, config.system_prompt, as_chat)
-    benchmarks = [Benchmark.of(*pair, template, task) for pair in zip(sources, read, strict=True)]
-    return replace(task, template=template), benchmarks
+    images = any(problems.has_images for problems in read)
+    processor, as_chat = _processor(config, saved, images), config.keep_chat_template or task.is_agent or images
+    tokenizer = getattr(processor, "tokenizer", processor)
+    template = settle_template(template, tokenizer, task.is_math, config.system_prompt, as_chat, config.chat_template)
+    benchmarks = [
+        Benchmark.of(source, problems, problems.with_template(template), template, task)
+        for source, problems in zip(sources, read, strict=True)
+    ]
+    return replace(task, template=template), benchmarks, processor
+
+
+def _processor(config: EvalConfig, saved: SavedModel, images: bool) -> PreTrainedTokenizerBase | ProcessorMixin:
+    if images and config.use_vllm:
+        raise InputError("The data has images, which `eval` doesn't pass to vLLM. Drop --use_vllm.")
+    processor = saved.processor() if images else saved.tokenizer()
+    processor.chat_template = config.chat_template or processor.chat_template
+    getattr(processor, "tokenizer", processor).chat_template = processor.chat_template
+    return processor
 
 
 def _as_written(source: PathOrName, task: Task, reading: Record) -> Benchmark | None:
@@ -118,12 +127,13 @@ def _as_written(source: PathOrName, task: Task, reading: Record) -> Benchmark | 
     with suppress(InputError, KeyError):
         if task.columns:
             problems = read_held_out(source, math_answers=task.is_math, template="{prompt}", **reading)
-            rows = problems.with_template("{prompt}")
-            sources = {name: f"original_{name}" if f"original_{name}" in rows[0] else name for name in task.columns}
-            examples = [{name: row[own] for name, own in sources.items()} for row in rows]
-            wording = re.split(r"\{[^{}]*\}", text_of(task.template or ""))
-            if len(set(sources.values())) == len(sources) and all(w in text_of(examples[0]["prompt"]) for w in wording):
-                return Benchmark.of(source, problems, "{prompt}", task, examples)
+            data = problems.with_template("{prompt}")
+            own = {f"original_{n}" if f"original_{n}" in data.column_names else n: n for n in task.columns}
+            if len(own) == len(task.columns) and own.keys() <= set(data.column_names):
+                data = data.select_columns(list(own)).rename_columns({a: b for a, b in own.items() if a != b})
+                wording = re.split(r"\{[^{}]*\}", as_text(task.template or ""))
+                if all(words in as_text(data[0]["prompt"]) for words in wording):
+                    return Benchmark.of(source, problems, data, "{prompt}", task)
     return None
 
 

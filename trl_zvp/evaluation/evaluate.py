@@ -21,7 +21,7 @@ from trl_zvp.evaluation.benchmarks import Benchmark, by_name, read_benchmarks
 from trl_zvp.evaluation.config import EvalConfig
 from trl_zvp.evaluation.results import summarise
 from trl_zvp.evaluation.scorer import as_samples, build_scorer, judged_again
-from trl_zvp.evaluation.trained_task import sampling_for, sources_for, task_for
+from trl_zvp.evaluation.trained_task import reading_version, sampling_for, sources_for, task_for
 from trl_zvp.generation.cache import scoring_rows
 from trl_zvp.generation.limits import room_after
 from trl_zvp.generation.vllm import VLLMEngine
@@ -62,9 +62,8 @@ def _evaluate(config: EvalConfig) -> Record:
     saved = SavedModel(config.model, config.model_revision, config.trust_remote_code, base_model)
     sampling, trained = sampling_for(config, saved), Task.from_setup(saved.setup)
     sources, reading = sources_for(config, trained)
-    tokenizer = saved.tokenizer()
-    tokenizer.chat_template = config.chat_template or tokenizer.chat_template
-    task, benchmarks = read_benchmarks(config, sources, reading, task_for(config, trained, sources), tokenizer)
+    task, benchmarks, processor = read_benchmarks(config, sources, reading, task_for(config, trained, sources), saved)
+    tokenizer = getattr(processor, "tokenizer", processor)
     context = context_size(saved.config())
     longest = max(_check_lengths(each, task, sampling, tokenizer, context) for each in benchmarks)
     is_chat = any(not isinstance(each.examples[0]["prompt"], str) for each in benchmarks)
@@ -87,8 +86,9 @@ def _evaluate(config: EvalConfig) -> Record:
             stack.callback(engine.close)
         elif todo:
             model = saved.load(**loading)
-            batch_size = scoring_rows(model.device)
-        scorer = build_scorer(saved, model, tokenizer, task, sampling, end_tokens, folder)
+            # Rows with images can't be held back when the memory is full.
+            batch_size = 16 if any(each.has_images for each in benchmarks) else scoring_rows(model.device)
+        scorer = build_scorer(saved, model, processor, task, sampling, end_tokens, folder)
         scorer.engine = engine
         step = max((config.batch_size or batch_size) // sampling.num_samples, 1)
         with tqdm(total=len(problems), initial=len(problems) - len(todo), desc="Evaluating", unit="problem") as bar:
@@ -119,6 +119,7 @@ def _record(config: EvalConfig, saved: SavedModel, task: Task, sampling: Samplin
         "base_model": saved.base_model,
         "dtype": config.dtype or ("auto" if has_gpu else "float32"),
         "quantization": quantization or None,
+        "reading_version": reading_version(config.folder),
         "prompt_template": task.template,
         "chat_template_kwargs": task.settings.get("chat_template_kwargs") or {},
         **{name: getattr(config, name) for name in ("model_revision", "chat_template", "seed", "use_vllm")},
@@ -164,6 +165,7 @@ def _sample(scorer: SamplingHooks, problems: list[_Problem], seed: int) -> list[
         alike = list(group)
         rollouts = scorer.roll_out(scorer.responses_to([problem.example for problem in alike]))
         for problem, responses in zip(alike, as_samples(scorer, rollouts), strict=True):
-            about = {"benchmark": name, "problem_id": problem.row, "solution": problem.example.get("solution")}
+            about = {"benchmark": name, "problem_id": problem.row, "prompt": problem.example["prompt"]}
+            about["solution"] = problem.example.get("solution")
             samples += [about | response for response in responses]
     return samples

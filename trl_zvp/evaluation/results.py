@@ -55,8 +55,13 @@ def summarise(
 
 def _details(name: str, problems: Samples, judged: Rollouts, record: dict[str, Any], binary: bool) -> dict[str, Any]:
     counts, rows = tally(judged), list(problems)
-    if not (graded := [rows[place] for place in counts["places"]]):
-        raise InputError(f"{name}: the rewards gave None for every problem, so there is nothing to report.")
+    ungraded, responses = int((~judged.correctness.isfinite()).sum()), judged.correctness.numel()
+    if ungraded > responses / 2:
+        raise InputError(
+            f"{name}: the rewards gave None for {ungraded:,} of {responses:,} responses, so a score on the rest would "
+            "mislead. samples.jsonl holds them all. Check the gold answers and the reward, and use another output_dir."
+        )
+    graded = [rows[place] for place in counts["places"]]
     everything = [sample for group in problems.values() for sample in group]
     details: dict[str, Any] = {key: counts[key] for key in (("right", "graded") if binary else ("mean_rewards",))}
     if binary:
@@ -70,6 +75,7 @@ def _details(name: str, problems: Samples, judged: Rollouts, record: dict[str, A
         for key in everything[0].get("rewards", ())
     }
     return details | {
+        "ungraded": ungraded,
         "unreadable": len(problems) - len(graded),
         "cut_off": fmean(sample["truncated"] for sample in everything),
         "mean_length": fmean(sample["length"] for sample in everything),
@@ -85,6 +91,9 @@ def print_results(results: dict[str, Any]) -> None:
     titles = [f"{'mean reward' if metric == 'reward' else metric.capitalize()} (95%)" for metric in metrics]
     settings = results["settings"]
     table = Table("benchmark", "problems", *titles, "cut off", box=None)
+    has_ungraded = any(details["ungraded"] for details in results["details"].values())
+    if has_ungraded:
+        table.add_column("ungraded")
     if settings["tools"]:
         table.add_column("tool calls")
 
@@ -95,14 +104,21 @@ def print_results(results: dict[str, Any]) -> None:
 
     for name, values in results["benchmarks"].items():
         details = results["details"][name]
+        problems = len(scores_by_problem(details, k)[metrics[0]])
         shown = [cell(metric, values[metric], *details["intervals"][metric]) for metric in metrics]
-        shown += [f"{details['cut_off']:.0%}", *([f"{details['tool_calls']:.2f}"] if settings["tools"] else [])]
-        table.add_row(Text(name), str(len(scores_by_problem(details, k)[metrics[0]])), *shown)
+        shown.append(f"{details['cut_off']:.0%}")
+        if has_ungraded:
+            shown.append(f"{details['ungraded']:,} of {k * (problems + details['unreadable']):,}")
+        if settings["tools"]:
+            shown.append(f"{details['tool_calls']:.2f}")
+        table.add_row(Text(name), str(problems), *shown)
     table.add_row("mean", "", *(cell(m, results["mean"][m], *results["mean_intervals"][m]) for m in metrics), "")
     Console().print(table)
     splits = [f" Of {name}, the {d['split']} split." for name, d in results["details"].items() if d["split"]]
     names = dict.fromkeys([*settings["rewards"], *(name for d in results["details"].values() for name in d["rewards"])])
     print(f"Sampling: {Sampling.of(settings)}.\nScored with {', '.join(names)}.{''.join(splits)}")
+    if has_ungraded:
+        print("The ungraded responses got None from the reward, and are left out of the scores.")
     if undecided := sum(details.get("undecided", 0) for details in results["details"].values()):
         print(
             f"The rewards disagree on {undecided} responses, which count as not right. Name the reward that says right "

@@ -79,6 +79,10 @@ def _columns(names: list[str]) -> list[str]:
     return [f"{name} ({names[:i].count(name) + 1})" if name in names[:i] else name for i, name in enumerate(names)]
 
 
+def named_rewards(names: list[str], values: torch.Tensor) -> dict[str, float | None]:
+    return dict(zip(_columns(names), map(_number, values.tolist()), strict=True))
+
+
 def as_samples(scorer: SamplingHooks, rollouts: Rollouts) -> list[list[Record]]:
     """For each group, its responses as lines of `samples.jsonl`."""
     is_only_math = [code.value for code in scorer.task.code] == [
@@ -87,16 +91,12 @@ def as_samples(scorer: SamplingHooks, rollouts: Rollouts) -> list[list[Record]]:
     groups: list[list[Record]] = [[] for _ in rollouts.episodes]
     for place, group in enumerate(groups):
         for index, episode in enumerate(rollouts.episodes[place]):
-            text = (
-                episode.completion if isinstance(episode.completion, str) else scorer.reasoning.text(episode.token_ids)
-            )
-            sample = {"sample": index, "completion": text}
+            sample: Record = {"sample": index, "completion": scorer.response_text(episode)}
             sample |= {"length": episode.length, "truncated": bool(rollouts.cut_off[place, index])}
             if is_only_math:
                 sample["extracted_answer"] = episode.logged["extracted_answer"] or None
             else:
-                values = map(_number, rollouts.rewards[place, index].tolist())
-                sample["rewards"] = dict(zip(_columns(scorer.reward_func_names), values, strict=True))
+                sample["rewards"] = named_rewards(scorer.reward_func_names, rollouts.rewards[place, index])
             if scorer.tools or scorer.environment_factories:
                 sample |= {"tool_calls": episode.tool_calls, "messages": episode.completion}
             group.append(sample)

@@ -3,13 +3,15 @@
 import os
 import warnings
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 from trl_zvp.data.sources import hub_source
 from trl_zvp.errors import InputError, ZVPWarning
 from trl_zvp.evaluation.config import LAYOUT, PAPER_BENCHMARKS, READING, EvalConfig, PathOrName
 from trl_zvp.store.files import Record
 from trl_zvp.store.loading import SavedModel
-from trl_zvp.store.sample_log import evaluation_record
+from trl_zvp.store.sample_log import START_FOLDER, evaluation_record
 from trl_zvp.store.sampling import Sampling
 from trl_zvp.task import JUDGING, REWARDS, ROLES, SETTINGS, Task, code_of
 
@@ -30,10 +32,18 @@ def sources_for(config: EvalConfig, task: Task) -> tuple[list[PathOrName], Recor
         own = {name: value for name, value in own.items() if name in LAYOUT}
     if benchmarks is None:
         benchmarks = PAPER_BENCHMARKS
-    sources = list(benchmarks) if isinstance(benchmarks, list | tuple) else [benchmarks]
+    sources: list[Any] = list(benchmarks) if isinstance(benchmarks, list | tuple) else [benchmarks]
     if not sources or not all(isinstance(source, str | os.PathLike) for source in sources):
         raise InputError("Name at least one benchmark. Each is a file, a folder or a name, not a data set in memory.")
+    if reading_version(config.folder) == 1:
+        own = {"damaged_latex": "keep", "options_count_from": 0, "keep_rendered": False} | own
     return sources, own | config.given(*READING)
+
+
+def reading_version(folder: Path) -> int:
+    """1 for an evaluation that an earlier release began, which goes on with the problems as that release read them."""
+    stored = evaluation_record(folder)
+    return stored.settings.get("reading_version", 1) if stored else 2
 
 
 def task_for(config: EvalConfig, task: Task, sources: list[PathOrName]) -> Task:
@@ -67,9 +77,20 @@ def sampling_for(config: EvalConfig, saved: SavedModel) -> Sampling:
         sampling = config.sampling
     elif config.sampling == "training":
         sampling = _training_sampling(saved, config.use_vllm)
-    else:
+    elif config.sampling == "paper":
         sampling = Sampling()
+    else:
+        sampling = paired_sampling(config.folder) or Sampling()
     return replace(sampling, **config.given("num_samples", "temperature", "top_p", "max_completion_length"))
+
+
+def paired_sampling(folder: Path) -> Sampling | None:
+    """A run and its starting model can be compared only if they are sampled alike, so the second follows the first."""
+    other = {"eval": START_FOLDER, START_FOLDER: "eval"}.get(folder.name)
+    if other is None or (first := evaluation_record(folder.with_name(other))) is None:
+        return None
+    own, sampling = evaluation_record(folder), Sampling.of(first.settings)
+    return sampling if own is None or Sampling.of(own.settings) == sampling else None
 
 
 def _training_sampling(saved: SavedModel, use_vllm: bool) -> Sampling:

@@ -7,8 +7,18 @@ import numpy as np
 import torch
 from transformers import BatchEncoding, PreTrainedTokenizerBase
 
-Messages = list[dict[str, Any]]
+from trl_zvp.data.conversations import Messages, message_text
+
 Prompt = str | Messages
+
+
+def as_text(prompt: Prompt) -> str:
+    """For a reader. One message needs no role."""
+    if isinstance(prompt, str):
+        return prompt
+    if len(prompt) == 1:
+        return message_text(prompt[0])
+    return "\n\n".join(f"{message['role']}: {message_text(message)}" for message in prompt)
 
 
 def with_one_bos(ids: list[int], prompt: Prompt, tokenizer: PreTrainedTokenizerBase) -> list[int]:

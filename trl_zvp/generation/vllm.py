@@ -24,6 +24,10 @@ class VLLMEngine:
         config = model.base and PeftConfig.from_pretrained(model.adapter_folder)
         if "quantization_config" in loading or (config and (config.peft_type != "LORA" or model.saved_vocabulary())):
             raise InputError("vLLM takes only a plain LoRA adapter on unquantised weights. Use `trl-zvp export` first.")
+        if config and model.fits_only_the_text_model:
+            raise InputError(
+                f"vLLM would ignore the adapter {model.name}. Use `trl-zvp export` first, or drop --use_vllm."
+            )
         if config and model.setup.get("behaviour"):
             model.load(dtype="auto", device_map="cpu")  # only to check that this is the base that it trained on
         # A forked worker fails if the caller has used CUDA, and a spawned one would run an unguarded script again.

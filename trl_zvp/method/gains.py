@@ -1,23 +1,30 @@
 """How a model's held-out score has moved, problem by problem."""
 
 import math
+from collections import defaultdict
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple, NotRequired, TypedDict
 
 from trl_zvp.method.rollouts import Rollouts
 from trl_zvp.method.scores import estimate_mean
 
-# For `accuracy` and for `reward`, each problem's mean, or `None` where it got no reward.
-ByProblem = dict[str, Any]
+
+class ByProblem(TypedDict):
+    """For each row of a data set its mean, or `None` where it got no reward."""
+
+    accuracy: list[float | None] | None  # only for a reward that says right or wrong
+    reward: list[float | None]
+    problems: NotRequired[list[int | None]]  # the first row that is the same problem, or `None` if it was trained on
 
 
 def by_problem(rollouts: Rollouts, binary: bool) -> ByProblem:
     """There is no `accuracy` unless the reward is `binary`, right or wrong."""
     graded = rollouts.correctness.isfinite()
-    sums = {"accuracy": rollouts.right.sum(dim=1), "reward": rollouts.correctness.where(graded, 0).sum(dim=1)}
-    means = {name: (total.double() / graded.sum(dim=1)).tolist() for name, total in sums.items()}
-    scores = {name: [None if math.isnan(mean) else mean for mean in values] for name, values in means.items()}
-    return scores if binary else scores | {"accuracy": None}
+    right, rewards = (
+        [None if math.isnan(mean) else mean for mean in (values.sum(dim=1).double() / graded.sum(dim=1)).tolist()]
+        for values in (rollouts.right, rollouts.correctness.where(graded, 0))
+    )
+    return {"accuracy": right if binary else None, "reward": rewards}
 
 
 def show(value: float | None, metric: str, sign: str = "") -> str:
@@ -36,22 +43,29 @@ class Gain(NamedTuple):
     low: float
     high: float
     problems: int
+    trained_on: int = 0  # the rows that were left out for that reason
 
     @classmethod
     def of(cls, before: ByProblem, after: ByProblem) -> "Gain | None":
-        metric = "accuracy" if before["accuracy"] and after["accuracy"] else "reward"
-        pairs = [pair for pair in zip(before[metric], after[metric], strict=True) if None not in pair]
+        """A repeated problem counts once, and one that was trained on not at all."""
+        metric: Literal["accuracy", "reward"] = "accuracy" if before["accuracy"] and after["accuracy"] else "reward"
+        problems = after.get("problems") or list(range(len(after["reward"])))
+        pairs = defaultdict(list)
+        for problem, old, new in zip(problems, before[metric] or (), after[metric] or (), strict=True):
+            if problem is not None and old is not None and new is not None:
+                pairs[problem].append((old, new))
         if not pairs:
             return None
-        differences = [new - old for old, new in pairs]
+        olds = [fmean(old for old, _ in repeats) for repeats in pairs.values()]
+        news = [fmean(new for _, new in repeats) for repeats in pairs.values()]
+        differences = [new - old for old, new in zip(olds, news, strict=True)]
         mean, low, high = estimate_mean([differences])
-        # A few problems may agree by chance, and Student's interval would then have no width.
-        least = 3 / len(pairs) * (max(map(abs, differences)) or (metric == "accuracy")) * (len(set(differences)) == 1)
-        low, high = min(low, mean - least), max(high, mean + least)
-        old, new = map(fmean, zip(*pairs, strict=True))
-        return cls(
-            metric, old, new, *((max(low, -1), min(high, 1)) if metric == "accuracy" else (low, high)), len(pairs)
-        )
+        if len(set(differences)) == 1:  # a few problems may agree by chance, and Student's interval then has no width
+            size = abs(mean) or float(metric == "accuracy")
+            low, high = min(low, mean - 3 * size / len(pairs)), max(high, mean + 3 * size / len(pairs))
+        if metric == "accuracy":
+            low, high = max(low, -1), min(high, 1)
+        return cls(metric, fmean(olds), fmean(news), low, high, len(pairs), problems.count(None))
 
     @property
     def is_clear_fall(self) -> bool:
@@ -59,14 +73,21 @@ class Gain(NamedTuple):
         drop = self.before - self.after
         return drop > 0.25 * abs(self.before) and drop > 1.5 * (self.high + drop)
 
+    def shown(self, score: float) -> str:
+        return f"{score:.1%}" if self.metric == "accuracy" else f"{score:.3f}"
+
     def __str__(self) -> str:
-        name, unit, points = ("accuracy", "%", " points") if self.metric == "accuracy" else ("mean reward", "", "")
-        before, after = (show(value, self.metric) + unit for value in (self.before, self.after))
+        name, points = ("accuracy", " points") if self.metric == "accuracy" else ("mean reward", "")
         mean, low, high = (show(x, self.metric, "+") for x in (self.after - self.before, self.low, self.high))
-        verdict = (
-            "It beats" if self.low > 0 else "It is WORSE than" if self.high < 0 else "It has not been shown to beat"
-        )
+        if self.low > 0:
+            verdict = "It beats"
+        elif self.high < 0:
+            verdict = "It is WORSE than"
+        else:
+            verdict = "It has not been shown to beat"
+        left_out = f", without {self.trained_on} that are in the training data too" if self.trained_on else ""
+        interval = f"95% interval {low} to {high}, {self.problems} problems{left_out}"
         return (
-            f"Held-out {name} went from {before} at the start to {after}: {mean}{points} (95% interval {low} to "
-            f"{high}, {self.problems} problems). {verdict} the starting model."
+            f"Held-out {name} went from {self.shown(self.before)} at the start to {self.shown(self.after)}: {mean}"
+            f"{points} ({interval}). {verdict} the starting model."
         )

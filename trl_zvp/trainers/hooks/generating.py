@@ -14,6 +14,7 @@ from trl import GRPOTrainer
 from trl.generation import vllm_generation
 
 from trl_zvp.data.context import context_size
+from trl_zvp.data.conversations import rendered_text
 from trl_zvp.generation import adapters, vllm_training
 from trl_zvp.generation.limits import Limits, Tokens, next_problem
 from trl_zvp.generation.local import LocalEngine, without_adapter
@@ -21,6 +22,7 @@ from trl_zvp.generation.prompts import Prompt, continuing, with_one_bos
 from trl_zvp.generation.reasoning import ReasoningReader
 from trl_zvp.grading.extract import opens_think
 from trl_zvp.heads.choice import is_partitioned, sharing_obstacle
+from trl_zvp.method.rollouts import Episode
 from trl_zvp.patching import patched
 from trl_zvp.task import Task
 
@@ -38,6 +40,7 @@ class GenerationHooks(GRPOTrainer):
     """
 
     task: Task
+    model: Any  # TRL's base class has no types
     context: int | None = None
     engine: Callable[[Tokens, Limits], Tokens] | None = None
 
@@ -76,7 +79,8 @@ class GenerationHooks(GRPOTrainer):
 
     # vLLM
 
-    def _start_vllm(self, start: Callable[..., object], **arguments: Any) -> object:
+    def _start_vllm(self, start: Callable[..., object] | None, **arguments: Any) -> object:
+        assert start  # TRL has checked that vLLM is installed
         arguments.pop("quantization", None)  # the weights that it is sent are dequantised
         arguments["seed"] += self.args.seed  # vLLM seeds the global generators with it
         arguments |= {"dtype": self._compute_dtype, "generation_config": "vllm"}
@@ -107,8 +111,9 @@ class GenerationHooks(GRPOTrainer):
     def close(self) -> None:
         """Shut vLLM down, so that its memory and the model's can be freed. The trainer can't sample after this."""
         # vLLM would also destroy the group that several processes share. They end with their command anyway.
-        if self.accelerator.num_processes > 1 or not (generation := vars(self).pop("vllm_generation", None)):
+        if self.accelerator.num_processes > 1 or not (generation := getattr(self, "vllm_generation", None)):
             return
+        del self.vllm_generation
         if self.vllm_mode == "server":
             generation.vllm_client.close_communicator()
             return
@@ -123,6 +128,8 @@ class GenerationHooks(GRPOTrainer):
         return self._tokenize_prompts(prompts)[0]
 
     def _tokenize_prompts(self, prompts: list[Prompt]) -> tuple[Tokens, _Images, _Fields]:
+        if not self.tools and all(texts := [rendered_text(prompt) or "" for prompt in prompts]):
+            prompts = list(texts)  # the chat template has been applied already
         with patched(self.processing_class, apply_chat_template=continuing(self.processing_class.apply_chat_template)):
             ids, images, fields = super()._tokenize_prompts(prompts)
         return [with_one_bos(*pair, self._tokenizer) for pair in zip(ids, prompts, strict=True)], images, fields
@@ -143,6 +150,10 @@ class GenerationHooks(GRPOTrainer):
             context = context_size(self.model.config)
             return Limits(self._tokenizer, context or 4096, context, self.end_tokens, stops)
         return Limits(self._tokenizer, tokens, self.context, self.end_tokens, stops)
+
+    def response_text(self, episode: Episode) -> str:
+        """All that the response says, its reasoning and its calls of tools included."""
+        return episode.completion if isinstance(episode.completion, str) else self.reasoning.text(episode.token_ids)
 
     def _runs_on(self, response: list[int]) -> bool:
         return self._next_problem is not None and self._next_problem in self._tokenizer.decode(response)

@@ -1,28 +1,48 @@
 """Score held-out problems during and after training."""
 
+import hashlib
 import math
-from collections.abc import Sized
+import warnings
+from collections.abc import Iterable, Sized
+from dataclasses import asdict
+from functools import cached_property
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from datasets import Dataset
+import torch
+from datasets import Dataset, IterableDataset
 from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
+from transformers.trainer_utils import EvalLoopOutput
 
+from trl_zvp.data.images import IMAGE_COLUMNS
+from trl_zvp.data.overlap import problem_keys
+from trl_zvp.errors import ZVPWarning
 from trl_zvp.generation.cache import scoring_rows
-from trl_zvp.method.gains import Gain
+from trl_zvp.generation.prompts import as_text
+from trl_zvp.method.gains import ByProblem, Gain, by_problem
 from trl_zvp.method.rollouts import Rollouts
 from trl_zvp.method.scores import mean_scores, tally
 from trl_zvp.patching import patched
+from trl_zvp.store.files import HELD_OUT, Record
+from trl_zvp.store.sampling import Sampling
 from trl_zvp.trainers.data_checks import require_fitting_data
 from trl_zvp.trainers.description import data_digest
+from trl_zvp.trainers.hooks.sampling import Example
 from trl_zvp.trainers.hooks.training import TrainingHooks
 
 
 class HeldOutHooks(TrainingHooks):
-    """`evaluated` holds the graded groups of the latest evaluation."""
+    """Samples as widely as `eval` does, and keeps each problem's score for the gain and for the report.
+
+    Attributes:
+        evaluated: The graded groups of the latest evaluation.
+        stage: The name under which an evaluation before the first update is stored: "start", or "sft" after that stage.
+    """
 
     evaluated: Rollouts | None = None
+    stage = "start"
 
     @property
     def scoring_batch_size(self) -> int:
@@ -30,12 +50,12 @@ class HeldOutHooks(TrainingHooks):
         args = self.args
         rows = max(args.eval_batch_size, args.generation_batch_size // self.accelerator.num_processes)
         # In these cases sampling can't hold rows back when the memory is full.
-        has_images = {"image", "images"} & set(self.task.columns or ())
+        has_images = set(IMAGE_COLUMNS).intersection(self.train_dataset.column_names or ())
         if not (has_images or self.is_sharded or self.rollout_func):
             rows = max(rows, scoring_rows(self.accelerator.device))
         return max(rows // self.num_generations_eval, 1) * self.num_generations_eval
 
-    def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader:
+    def get_eval_dataloader(self, eval_dataset: str | Dataset | IterableDataset | None = None) -> DataLoader:
         data = self.eval_dataset[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset or self.eval_dataset
         rows = self.scoring_batch_size
         if isinstance(data, Sized):  # several processes would fill a larger batch with repeats
@@ -43,35 +63,44 @@ class HeldOutHooks(TrainingHooks):
         with patched(self.args, per_device_eval_batch_size=rows):
             return super().get_eval_dataloader(eval_dataset)
 
-    def _get_per_token_logps_and_entropies(self, model: Any, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    def _get_eval_sampler(self, eval_dataset: Dataset) -> list[int]:
+        """TRL shuffles the rows. As a list, that order is the same in every evaluation, and can be read again."""
+        return list(super()._get_eval_sampler(eval_dataset))
+
+    def _get_per_token_logps_and_entropies(self, model: torch.nn.Module, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         if not self.model.training and len(args) < 4:  # TRL would run the loss on all that was sampled at once
             kwargs["batch_size"] = kwargs.get("batch_size") or self.args.per_device_eval_batch_size
         return super()._get_per_token_logps_and_entropies(model, *args, **kwargs)
 
-    def evaluation_loop(self, dataloader: Any, *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
+    def evaluation_loop(
+        self, dataloader: DataLoader, *args: object, metric_key_prefix: str = "eval", **kwargs: object
+    ) -> EvalLoopOutput:
+        data = dataloader.dataset
         if not self.is_in_train:
-            require_fitting_data(self, "The data set", dataloader.dataset)
+            require_fitting_data(self, "The data set", data)
         self.state.max_steps = self.state.max_steps or max(self.planned_updates, 1)  # a reward may divide by it
         self.tracker.pop_evaluation()
         output = super().evaluation_loop(dataloader, *args, metric_key_prefix=metric_key_prefix, **kwargs)
-        if (rollouts := self.tracker.pop_evaluation(dataloader.dataset)) is not None:
-            self.evaluated = rollouts
-            self.record(rollouts.metrics(), replace=True)  # of all problems, and not a mean over uneven batches
-            scores = mean_scores(rollouts, self.classifier.is_right_or_wrong(rollouts))
-            args = self.args
-            if args.load_best_model_at_end or args.keep_best or str(args.metric_for_best_model).endswith("score"):
-                # one measure for the whole run, whether or not the reward proves right-or-wrong
-                by_reward = self.args.zvp_reward_threshold is None
-                scores["score"] = fmean(tally(rollouts)["mean_rewards"] or [0]) if by_reward else rollouts.accuracy
-            self.tracker.note_held_out(rollouts, data_digest(dataloader.dataset), self.state.global_step)
-            output.metrics.update({f"{metric_key_prefix}_{name}": value for name, value in scores.items()})
+        if (rollouts := self.tracker.pop_evaluation(data)) is None:
+            return output
+        self.evaluated = rollouts
+        self.record(rollouts.metrics(), replace=True)  # of all problems, and not a mean over uneven batches
+        binary, settings = self.classifier.is_right_or_wrong(rollouts), self.args
+        scores = mean_scores(rollouts, binary)
+        if (
+            settings.load_best_model_at_end
+            or settings.keep_best
+            or str(settings.metric_for_best_model).endswith("score")
+        ):
+            # One measure for the whole run, whether or not the reward proves right-or-wrong.
+            by_reward = settings.zvp_reward_threshold is None
+            scores["score"] = fmean(tally(rollouts)["mean_rewards"] or [0]) if by_reward else rollouts.accuracy
+        if isinstance(data, Dataset):
+            self._note_problems(data, rollouts, by_problem(rollouts, binary))
+        output.metrics.update({f"{metric_key_prefix}_{name}": value for name, value in scores.items()})
         return output
 
-    def gain_over_start(self) -> Gain | None:
-        """The latest evaluation of `eval_dataset` beside one from before the first update, if there are both."""
-        return self.tracker.scores.gain(data_digest(self.eval_dataset))
-
-    def sample_groups(self, dataset: Any) -> Rollouts:
+    def sample_groups(self, dataset: Iterable[Example]) -> Rollouts:
         """Sample and judge a group for each row, in order. It computes no loss, and logs nothing."""
         # With no batch, this only prepares the model for its device and puts it in evaluation mode.
         self.evaluation_loop(DataLoader(Dataset.from_list([])), "Sampling", prediction_loss_only=True)
@@ -88,3 +117,70 @@ class HeldOutHooks(TrainingHooks):
         self.evaluated = self.tracker.pop_evaluation(rows)
         assert self.evaluated is not None
         return self.evaluated
+
+    # Each problem's score
+
+    def gain_over_start(self) -> Gain | None:
+        """The latest evaluation of `eval_dataset` beside one of the starting model, if there are both."""
+        known = self.tracker.scores.sets.get(self._digest(self._main_eval_data), {})
+        if "start" not in known:
+            return None
+        if set(known["latest"].get("problems", ())) == {None}:
+            warnings.warn("Every problem of eval_dataset is in train_dataset too, so none shows a gain.", ZVPWarning, 2)
+        return Gain.of(known["start"], known["latest"])
+
+    def problem_ids(self, data: Dataset) -> list[int | None]:
+        """For each row, the first row that is the same problem, or `None` if that problem is in the training data."""
+        firsts: dict[str, int] = {}
+        keys = enumerate(self._keys(data))
+        return [None if key in self._training_keys else firsts.setdefault(key, row) for row, key in keys]
+
+    def _keys(self, data: Dataset) -> list[str]:
+        return problem_keys(data.with_format(None), whole_rows=bool(self.environment_factories or self.rollout_func))
+
+    @cached_property
+    def _training_keys(self) -> set[str]:
+        return set(self._keys(self.train_dataset)) if isinstance(self.train_dataset, Dataset) else set()
+
+    @property
+    def _main_eval_data(self) -> Dataset | IterableDataset | None:
+        return next(iter(self.eval_dataset.values())) if isinstance(self.eval_dataset, dict) else self.eval_dataset
+
+    def _digest(self, data: Dataset | IterableDataset | None) -> str:
+        if not isinstance(data, Dataset):
+            return ""
+        return data_digest(data) or hashlib.sha256("".join(self._keys(data)).encode()).hexdigest()[:16]
+
+    @cached_property
+    def _stages(self) -> dict[str, Record]:
+        """Those that this trainer has scored on the main held-out data."""
+        return {}
+
+    def _note_problems(self, data: Dataset, rollouts: Rollouts, scores: ByProblem) -> None:
+        digest, run = self._digest(data), Path(self.args.output_dir)
+        stage = "final" if self.state.global_step else self.stage
+        is_main = digest == self._digest(self._main_eval_data)
+        data = data.select(self._get_eval_sampler(data)[:: self.num_generations_eval])  # in the order of the groups
+        scores["problems"] = self.problem_ids(data)
+        self.tracker.alarms.fall(self.tracker.scores.observe(digest, scores, is_start=stage == "start"))
+        if not (is_main and self.args.should_save):
+            return
+        stored = HELD_OUT.read(run) if HELD_OUT.exists(run) else {}
+        if stage == "start":
+            self._stages.clear()
+        elif self.tracker.is_resumed and stored.get("digest") == digest:
+            self._stages.update(stored["stages"] | self._stages)
+        self._stages[stage] = {"update": self.state.global_step, **scores, "responses": self._typical(rollouts)}
+        if stage == "start" and not self.is_in_train and "final" in stored.get("stages", ()):
+            return  # a new trainer that only evaluates leaves a finished run's record alone
+        about = {"digest": digest, "sampling": asdict(Sampling.of(vars(self.args)))}
+        rows = data.with_format(None).select_columns(list({"prompt", "solution"}.intersection(data.column_names)))[:]
+        prompts = list(map(as_text, rows.get("prompt") or [""] * len(data)))
+        solutions = list(map(str, rows["solution"])) if "solution" in rows else None
+        HELD_OUT.write(run, about | {"prompts": prompts, "solutions": solutions, "stages": self._stages})
+
+    def _typical(self, rollouts: Rollouts) -> list[str]:
+        """For each problem, the response whose reward is nearest to its mean."""
+        rewards = rollouts.correctness
+        nearest = (rewards - rewards.nanmean(dim=1, keepdim=True)).abs().nan_to_num(math.inf).argmin(dim=1).tolist()
+        return [self.response_text(group[index]) for group, index in zip(rollouts.episodes, nearest, strict=True)]
