@@ -11,7 +11,6 @@ from trl_zvp.callbacks.falls import HeldOutScores
 from trl_zvp.choices import CHOICES, Method
 from trl_zvp.config import MonitoredGRPOConfig
 from trl_zvp.method.classifier import GroupClassifier
-from trl_zvp.method.gains import by_problem
 from trl_zvp.method.rollouts import Rollouts
 from trl_zvp.sampling.rounds import Rounds
 
@@ -63,11 +62,6 @@ class RolloutTracker:
         judged = self._classifier(joined.rewards, joined.lengths, joined.cut_off, remember=False)
         self.alarms.observe_rewards(judged)
         return replace(judged, episodes=joined.episodes)
-
-    def note_held_out(self, rollouts: Rollouts, digest: str | None, updates: int) -> None:
-        """Take in an evaluation of the data set with this digest."""
-        scores = by_problem(rollouts, self._classifier.is_right_or_wrong(rollouts))
-        self.alarms.fall(digest and self.scores.observe(digest, scores, updates))
 
     def end_within_batch(self, rounds: Sequence[Rollouts], updates: int) -> dict[str, float]:
         """The metrics of a batch that the budget cut short. No update follows it."""

@@ -8,10 +8,9 @@ from unittest.mock import patch
 
 import torch
 from accelerate.state import AcceleratorState, GradientState, PartialState
-from accelerate.utils import broadcast_object_list, is_peft_model
+from accelerate.utils import broadcast_object_list, is_peft_model, set_seed
 from datasets import Dataset
 from peft import get_peft_model_state_dict, set_peft_model_state_dict
-from transformers import set_seed
 from trl import is_conversational
 
 from trl_zvp.data.columns import worked_responses
