@@ -1,7 +1,9 @@
 """Count on a CPU the calls that would make the host wait for a GPU, in a real trainer with a tiny model."""
 
+import io
 import tempfile
 from collections.abc import Callable
+from contextlib import redirect_stderr
 from typing import Any
 
 import torch
@@ -98,7 +100,7 @@ def syncs_in(trainer: Any, method: str, run: Callable[[], Any]) -> int:
             return inner(*args, **kwargs)
 
     setattr(trainer, method, counted)
-    with tempfile.TemporaryDirectory() as trainer.args.output_dir:
+    with tempfile.TemporaryDirectory() as trainer.args.output_dir, redirect_stderr(io.StringIO()):
         run()
     setattr(trainer, method, inner)
     return counter.count
