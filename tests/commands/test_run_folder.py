@@ -1,10 +1,12 @@
 """A folder that is used twice."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 import torch
@@ -104,6 +106,18 @@ def test_a_folder_of_format_version_1_notices_a_setting_that_it_only_pickled(tmp
     monkeypatch.chdir(shutil.copytree(ROOT / "tests" / "released" / "v1", tmp_path / "v1"))
     assert main([*command("zvp", 4), "--temperature", "0.5"]) == 2
     assert "another run: temperature was 1.0, is now 0.5. " in capsys.readouterr().err
+
+
+def test_a_supervised_stage_is_reported_and_the_next_command_is_named(train):
+    Path("test.csv").write_text("problem,answer\n" + "".join(f"{a}+2?,{a + 2}\n" for a in range(4)))
+    stage = {"output_dir": "staged", "sft_column": "other", "sft_steps": 2, "eval_dataset_name": "test.csv"}
+    status, errors = train(**stage)
+    stages = json.loads(Path("staged/held_out.json").read_text())["stages"]
+    start, supervised, end = (f"{fmean(stages[name]['accuracy']):.1%}" for name in ("start", "sft", "final"))
+    assert status == 0 and f"{start} at the start, {supervised} after the supervised stage, {end} at the end" in errors
+    assert re.fullmatch(r"Next, .*: trl-zvp (report|push) staged.*", errors.splitlines()[-1])
+    assert "2 updates on 8 worked responses" in Path("staged/README.md").read_text()
+    assert "sft_steps was 2" in train(**stage | {"sft_steps": 3}, max_steps=2, resume_from_checkpoint=True)[1]
 
 
 def test_one_writer_and_no_stale_lock(train):

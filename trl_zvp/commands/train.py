@@ -16,6 +16,7 @@ from trl_zvp.commands.assembly import Assembly
 from trl_zvp.commands.identity import recipe_record
 from trl_zvp.config import LENGTH, MonitoredGRPOConfig
 from trl_zvp.errors import InputError
+from trl_zvp.method.gains import Gain, show
 from trl_zvp.publishing import hub
 from trl_zvp.recipe import Recipe
 from trl_zvp.store import files
@@ -117,8 +118,8 @@ def _plan(recipe: Recipe, origin: Path | None) -> _Plan:
 def _is_finished(args: MonitoredGRPOConfig) -> bool:
     """Whether the recipe asks for no more updates than the saved model has."""
     run = Path(args.output_dir)
-    stored = COMMAND.read(run) if COMMAND.exists(run) else {"finished": None}
-    if stored["finished"] is None or not weight_files(run):
+    stored = COMMAND.read(run) if COMMAND.exists(run) else {}
+    if stored.get("finished") is None or not weight_files(run):
         return False
     before, now = stored["settings"], {name: getattr(args, name) for name in LENGTH}
     differing = {name for name in LENGTH if before.get(name) != now[name]}
@@ -193,10 +194,16 @@ def _conclude(trainer: MonitoredGRPOTrainer) -> None:
     if gain is None:
         logger.info("Next, score the model: trl-zvp eval --model_name_or_path %s --benchmarks FILE", run)
         return
-    chosen = (
-        " These problems also chose the checkpoint, which flatters it a little." if args.load_best_model_at_end else ""
+    stages = (
+        files.HELD_OUT.read(Path(args.output_dir))["stages"] if files.HELD_OUT.exists(Path(args.output_dir)) else {}
     )
-    logger.info("%s%s\nSampling: %s.", gain, chosen, Sampling.of(vars(args)))
+    if "sft" in stages and (supervised := Gain.of(stages["start"], stages["sft"])):
+        unit = "%" if gain.metric == "accuracy" else ""
+        scores = (show(value, gain.metric) + unit for value in (gain.before, supervised.after, gain.after))
+        logger.info("Held-out %s: %s at the start, %s after the supervised stage, %s at the end.", gain.metric, *scores)
+    logger.info("%s\nSampling: %s.", gain, Sampling.of(vars(args)))
+    if args.load_best_model_at_end:
+        logger.info("These problems also chose the checkpoint, which flatters it a little.")
     if gain.low <= 0:
         logger.info("Next, see what happened: trl-zvp report %s", run)
     elif trainer.base:
