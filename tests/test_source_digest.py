@@ -85,6 +85,17 @@ def test_a_file_all_that_it_imports_and_the_table_that_it_loads(tmp_path):
     assert len({digest(), digest(limit=2), digest(table="b")}) == 3
 
 
+def test_a_library_outside_site_packages_is_not_read(tmp_path, monkeypatch):
+    (tmp_path / "target" / "big-1.dist-info").mkdir(parents=True)
+    monkeypatch.syspath_prepend(tmp_path / "target")
+    (tmp_path / "uses_big.py").write_text("def f(xs):\n    import big\n")
+    digests = set()
+    for version in (1, 2):
+        (tmp_path / "target" / "big.py").write_text(f"VERSION = {version}\n")
+        digests.add(source_digest(import_function(f"{tmp_path}/uses_big.py:f", "reward")))
+    assert len(digests) == 1 and None not in digests
+
+
 def test_every_python_gives_the_same_digest():
     cell = "K = 2\ndef f(xs, *, w=0.5):\n    return [f'{x!r:>{K}} {w:.1f}' for x in xs if not x or x[0] in {'a', 'b'}]"
     assert source_digest(in_a_notebook(cell)) == "91b23098794ebe11"

@@ -22,7 +22,8 @@ from types import CodeType, FunctionType, SimpleNamespace
 
 from trl_zvp.redaction import is_secret, without_secrets
 
-_INSTALLED = tuple({sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib")})
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_LIBRARIES = ("trl_zvp", "trl", "transformers", "peft", "torch", "datasets", "accelerate", "vllm")
 _MUTATORS = {
     "append",
     "extend",
@@ -151,8 +152,17 @@ class _Reach:
 
 
 def _is_installed(path: str) -> bool:
-    is_ours = Path(path).is_relative_to(Path(__file__).parent)
-    return is_ours or path.startswith(_INSTALLED) or bool(re.search(r"(site|dist)-packages|^<frozen", path))
+    if path.startswith(_STANDARD_LIBRARY) or re.search(r"(site|dist)-packages|^<frozen", path):
+        return True
+    return os.path.isfile(path) and any(map(_holds_a_library, Path(path).absolute().parents))
+
+
+@functools.cache
+def _holds_a_library(folder: Path) -> bool:
+    """A clone of one that we build on, or the target of `pip install --target`."""
+    if folder.name in _LIBRARIES and (folder / "__init__.py").is_file():
+        return True
+    return str(folder) in sys.path and any(folder.glob("*.dist-info"))
 
 
 def _is_users_class(kind: type) -> bool:
@@ -204,7 +214,7 @@ def _changed_names(tree: ast.AST | None) -> set[str]:
     """The variables and attributes that this code assigns, or whose content it changes."""
     names: set[str] = set()
     for node in ast.walk(tree) if tree else ():
-        target = None
+        target: ast.AST | None = None
         if isinstance(node, ast.Global | ast.Nonlocal):
             names.update(node.names)
         elif isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load):

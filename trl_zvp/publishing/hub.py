@@ -12,7 +12,15 @@ from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
 
-from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete, HfApi, ModelCard, get_token
+from huggingface_hub import (
+    CommitInfo,
+    CommitOperation,
+    CommitOperationAdd,
+    CommitOperationDelete,
+    HfApi,
+    ModelCard,
+    get_token,
+)
 from huggingface_hub.errors import OfflineModeIsEnabled
 from huggingface_hub.utils import validate_repo_id
 
@@ -86,10 +94,8 @@ def _commit(files: Files, repo_id: str, token: str | None, message: str, revisio
         for name in fnmatch.filter(present, pattern)
         if name.count("/") == pattern.count("/")
     }
-    operations = [
-        *(CommitOperationDelete(name) for name in sorted(stale - files.keys())),
-        *(CommitOperationAdd(name, source) for name, source in files.items()),
-    ]
+    operations: list[CommitOperation] = [CommitOperationDelete(name) for name in sorted(stale - files.keys())]
+    operations += [CommitOperationAdd(name, source) for name, source in files.items()]
     return api.create_commit(repo_id, operations, commit_message=message, revision=revision)
 
 

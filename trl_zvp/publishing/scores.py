@@ -87,7 +87,7 @@ def show(model_card: ModelCard, scores: list[Score]) -> None:
     rows = [
         [
             card.as_text(s.data),
-            s.metric + "\N{DAGGER}" * bool(s.note),
+            f"{s.metric}\N{DAGGER}" if s.note else s.metric,
             shown(s, s.value),
             shown(s, s.start),
             card.as_text(s.sampling),

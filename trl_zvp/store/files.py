@@ -11,8 +11,6 @@ from trl_zvp.store import upgrades
 from trl_zvp.store.folders import write_text
 
 Record = dict[str, Any]
-# What these settings were for a record that doesn't have them.
-ADDED: Record = {"tools": None, "environment_factory": None}
 
 
 @dataclass(frozen=True)
@@ -52,7 +50,7 @@ class StoredFile:
 RUN = StoredFile("_run.json", (upgrades.first_run,))
 COMMAND = StoredFile("_command.json", (upgrades.first_command, dict))
 CARD = StoredFile("_card.json")
-SETUP = StoredFile("training_setup.json", (dict,))
+SETUP = StoredFile("training_setup.json", (dict, upgrades.named_base))
 TASK = StoredFile("_task.json")
 TEMPLATE = StoredFile("prompt_template.json")
 ROLLOUT_STATE = StoredFile("rollout_state.json")
@@ -61,7 +59,6 @@ RESULTS = StoredFile("results.json", (dict,))
 HELD_OUT = StoredFile("held_out.json")
 SCORE = StoredFile("_score.json")
 CLOCK = StoredFile("_clock.json")
-GRADED = StoredFile("_graded.json")
 TUNING = StoredFile("tuning.json", (dict,))
 PLAN = StoredFile("_plan.json", (dict,))
 COMPARISON = StoredFile("comparison.json")
@@ -80,11 +77,3 @@ def stored_results(run: Path) -> Iterator[Record]:
     for path in sorted([*run.glob(RESULTS.name), *run.glob(f"*/{RESULTS.name}")]):
         if "format_version" in read_json(path):
             yield RESULTS.read(path.parent)
-
-
-def changed(stored: Record, current: Record) -> list[str]:
-    """The settings that both have, with different values."""
-    stored, current = stored | {n: v for n, v in ADDED.items() if n not in stored}, json.loads(json.dumps(current))
-    if {stored.get("model_revision"), current.get("model_revision")} <= {None, "main"}:  # TRL's default, by version
-        stored.pop("model_revision", None)
-    return [name for name in stored if name in current and stored[name] != current[name]]

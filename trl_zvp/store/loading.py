@@ -27,7 +27,7 @@ from trl.trainer.utils import create_model_from_path
 from trl_zvp.errors import InputError, ZVPWarning
 from trl_zvp.store.files import Record, read_json
 from trl_zvp.store.fingerprint import departure, is_quantised
-from trl_zvp.store.saved_models import KEPT_BASE, model_file, require_model, weights_folder
+from trl_zvp.store.saved_models import model_file, require_model, weights_folder
 from trl_zvp.store.setup import Setup, read_setup
 
 _EMBEDDINGS = re.compile(r"\.(embed_tokens|wte|embed_in|word_embeddings|lm_head)(\.base_layer)?\.weight$")
@@ -71,7 +71,6 @@ class SavedModel:
             )
         places = [local.get("base"), name and Path(local.get("folder", "."), name), name]
         if kept := about.get("kept"):
-            kept = KEPT_BASE if kept is True else Path(kept).name
             places = [Path(self.name, kept), Path(self.name, "..", kept), local.get("base")]
         # A record from an earlier release doesn't say whether the name is that of a folder.
         for place in places if about.get("is_local", True) else ():
@@ -222,7 +221,7 @@ def architecture_name(model: PreTrainedModel) -> str | None:
     return name if model.config.__module__.startswith("transformers.models.") and hasattr(transformers, name) else None
 
 
-def keep_4_bit_layout(model: torch.nn.Module) -> None:
+def keep_4_bit_layout(model: PreTrainedModel) -> None:
     """On a CPU with AVX-512 BF16, bitsandbytes would repack the weights for good at their first use in eval mode.
 
     Repacked layers pass no gradient back, round differently, and fail on narrow matrices.

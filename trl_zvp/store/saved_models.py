@@ -8,7 +8,6 @@ from transformers.utils import cached_file
 from trl_zvp.errors import InputError
 from trl_zvp.store.files import SETUP, TEMPLATE, read_json
 
-KEPT_BASE = "base"  # the folder in a run for a base model that existed only in memory
 # What a saved model or adapter consists of.
 MODEL_FILES = (
     *("model*.safetensors", "adapter_model.*", "pytorch_model*.bin", "*model*.index.json"),

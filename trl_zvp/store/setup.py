@@ -24,7 +24,7 @@ class BaseRecord(TypedDict, total=False):
 
     is_local: bool
     in_memory: bool  # no files held its weights when it was trained on
-    kept: str | bool  # the folder in the run in which it was saved then
+    kept: str | None  # the folder in the run in which it was saved then
     resized_to: int | None  # the rows of its embeddings, if its files have another number
     revision: str | None
 

@@ -36,6 +36,12 @@ def first_run(run: Stored) -> dict[str, Any]:
     return {**run, "record": run["setup"]} if "setup" in run else dict(run)
 
 
+def named_base(setup: Stored) -> dict[str, Any]:
+    """`training_setup.json` 2 said only whether a base was kept, and that was always in `base/`."""
+    base = setup.get("base") or {}
+    return {**setup, "base": base | {"kept": "base"}} if base.get("kept") else dict(setup)
+
+
 def with_pickled_settings(command: Stored, run: Path) -> Stored:
     """The first release kept most of a run's settings only in its pickled arguments."""
     pickles = [*run.glob("training_args.bin"), *run.glob("checkpoint-*/training_args.bin")]
@@ -96,15 +102,10 @@ def _from_description(description: Stored) -> Stored:
 
 def _from_evaluation(stored: Stored) -> Stored:
     """The rewards and the tools each had a list of details, which was `None` for plain mathematics."""
-    settings = _BEFORE_EVALUATION | dict(stored)
+    settings: dict[str, Any] = {**_BEFORE_EVALUATION, **stored}
     settings.pop("reward code", None)
-    rewards, arguments, weights, correctness, threshold = settings.pop("reward_details", None) or [
-        [],
-        [],
-        [1.0],
-        None,
-        None,
-    ]
+    details = settings.pop("reward_details", None) or [[], [], [1.0], None, None]
+    rewards, arguments, weights, correctness, threshold = details
     names, tools, iterations = settings.get("tools") or [None, [], None]
     settings |= {"reward_arguments": arguments, "reward_weights": weights, "tools": names}
     settings |= {"zvp_correctness_reward": correctness, "zvp_reward_threshold": threshold}
@@ -144,7 +145,7 @@ def setup_from_four_files(setup: Stored, template: Stored, local: Stored, comman
     names = setup.get("rewards") or command.get("reward_funcs")
     if not (names or template):
         return {}
-    settings = dict(local.get("rewards", {}), chat_template_kwargs=template.get("chat_template_kwargs"))
+    settings: dict[str, Any] = dict(local.get("rewards", {}), chat_template_kwargs=template.get("chat_template_kwargs"))
     paths, reward_model = settings.pop("reward_funcs", None), settings.pop("reward_model_name_or_path", None)
     code = [{"role": "reward_funcs", "name": name, "ours": name == "math_reward"} for name in names or ()]
     if reward_model:

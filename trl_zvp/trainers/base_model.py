@@ -19,7 +19,7 @@ from trl_zvp.errors import InputError
 from trl_zvp.publishing.card import hub_id
 from trl_zvp.store.files import read_json
 from trl_zvp.store.folders import drafting
-from trl_zvp.store.saved_models import KEPT_BASE, model_file
+from trl_zvp.store.saved_models import model_file
 from trl_zvp.store.setup import BaseRecord
 
 _ROWS = 8  # of each weight. Training and merging change all rows, so a few are enough to compare
@@ -59,7 +59,7 @@ class Base:
             return BaseRecord(is_local=True, in_memory=True, kept=place.name), str(place)
         adapter.base_model_name_or_path = self.name if self.revision else model.get_base_model().config.name_or_path
         adapter.revision = self.revision
-        record = BaseRecord(is_local=os.path.isabs(self.name), in_memory=self.in_memory, kept=False)
+        record = BaseRecord(is_local=os.path.isabs(self.name), in_memory=self.in_memory, kept=None)
         record["resized_to"] = rows if self.rows not in (None, rows) else None
         return record, self.name
 
@@ -67,7 +67,7 @@ class Base:
 def _keep(model: PeftModel, run: Path) -> Path:
     """Save the base once. A folder that holds anything else, such as the user's own model, is passed over."""
     for number in itertools.count(1):
-        place = run / (KEPT_BASE if number == 1 else f"{KEPT_BASE}-{number}")
+        place = run / ("base" if number == 1 else f"base-{number}")
         if (place / "config.json").is_file() and any(place.glob("*.safetensors")) and not _differs(model, place):
             break
         if not place.exists():

@@ -12,6 +12,7 @@ import torch
 from accelerate.utils import is_peft_model
 from huggingface_hub import CommitInfo, ModelCard
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.utils import PushInProgress
 from trl import GRPOTrainer, is_conversational
 
@@ -39,6 +40,7 @@ from trl_zvp.trainers.hooks.resuming import ResumingHooks
 class StoringHooks(ResumingHooks):
     """Whoever builds it hands it the method, and the rewards, tools and environments as the user gave them."""
 
+    model: PreTrainedModel
     choices: Method
     code: list[Code]
     push_in_progress: PushInProgress | None
@@ -95,10 +97,6 @@ class StoringHooks(ResumingHooks):
         weights = (name and weights_digest(name)) or name
         return training_record(settings, self.task, self.choices, self.train_dataset, weights)
 
-    @property
-    def setup(self) -> dict[str, Any]:
-        return self.run_record.settings | {"data": self.run_record.inputs["the data"]}
-
     @cached_property
     def _held_out_digests(self) -> list[str | None]:
         sets = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
@@ -126,7 +124,6 @@ class StoringHooks(ResumingHooks):
             "method": self.choices.name,
             "settings": without_secrets(self.args.settings_of(self.choices)),
             "record": (self.run_record | RunRecord(length)).as_json(),
-            "setup": self.setup | length,
             "held_out": self._held_out_digests,
             "sampling": asdict(Sampling.of(vars(self.args))),
             "alarms": self.tracker.alarms.fired | earlier,
