@@ -50,14 +50,18 @@ def test_a_sound_recipe_passes_and_leaves_its_run_folder_alone(check, tmp_path, 
     (tmp_path / "run" / "_command.json").write_text("reading this would fail")
     outward = {"push_to_hub": True, "report_to": "wandb", "log_completions": True, "save_strategy": "steps"}
     batches = {"steps_per_generation": 4, "max_steps": -1, "num_train_epochs": 3, "beta": 0.1, "loss_type": "bnpo"}
-    status, said = check(method="ds", save_steps=1, **LORA, **outward, **batches)
+    status, said = check(hub_token="hunter2", method="ds", save_steps=1, **LORA, **outward, **batches)
     assert status == 0
     assert [path.name for path in (tmp_path / "run").iterdir()] == ["_command.json"]
     assert "32 responses of 10 tokens" in said and "tuned head and packed rows" in said
     assert float(re.search(r"error is (\S+),", said)[1]) < 1e-4
     assert re.search(r"trl-zvp( [\d.]+){4} GRPOTrainer( [\d.]+){4}", said)
     assert "timed on 16 responses, of the 32 in a rollout batch, and scaled up" in said
-    assert re.search(r"at least \S+ hours for 12 steps", said) and "found no faster setting" in said
+    assert (
+        re.search(r"at least \S+ hours for 12 steps", said)
+        and "Next: trl-zvp train --output_dir" in said
+        and "hunter2" not in said
+    )
 
 
 def test_a_wrong_gradient_fails(check, started):
@@ -207,9 +211,8 @@ def test_a_setting_is_advised_if_it_is_faster_and_fits(recipe, capsys, update, p
 
     plan, args = Batches(4, 2, 8, 4, 1, 1), command.parse_recipe(recipe(), training=False).args
     runner = SimpleNamespace(run=run, memory=lambda more: run(None, more))
-    command._find_faster(runner, list(command._settings_to_try(args, plan, True)), plan, timed(10))
-    said = capsys.readouterr().out
-    assert said.endswith(f"flags:\n  {advised}\n") if advised else "found no faster" in said
+    flags = command._find_faster(runner, list(command._settings_to_try(args, plan, True)), plan, timed(10))
+    assert flags == (advised or "") and ("found no faster" in capsys.readouterr().out) == (advised is None)
 
 
 def test_the_arithmetic_of_the_hours():

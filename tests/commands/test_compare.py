@@ -47,7 +47,9 @@ def test_it_goes_seed_by_seed_and_adds_to_what_is_there(recipe, started, capsys)
     assert methods[same]["difference"]["low"] < 0 < methods[same]["difference"]["high"]
     assert [method["cost"]["rollouts"] for method in methods.values()] == [32] * 3
     assert 0 < stored()["start"] < 1
-    sentence = capsys.readouterr().out.splitlines()[-4].replace("'", "&#39;")
+    said = capsys.readouterr().out.splitlines()
+    assert said[-1].startswith("Next: trl-zvp ")
+    sentence = said[-5].replace("'", "&#39;")
     for page in (Path("out/report.html"), write_report(list(Path("out").iterdir()))):
         assert page.read_text().index(sentence) < page.read_text().index("<table>")
 

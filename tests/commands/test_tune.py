@@ -11,9 +11,10 @@ import pytest
 import yaml
 from huggingface_hub import ModelCard
 
-from tests.support import settings
+from tests.support import TOKENIZER, settings
 from trl_zvp import InputError, tune
 from trl_zvp.cli import main
+from trl_zvp.commands.compare import job
 from trl_zvp.commands.compare.factory import CHOOSING, REPORTING, TrainerFactory
 from trl_zvp.commands.compare.search import Search, next_index
 from trl_zvp.commands.tune.choosing import winner_of
@@ -56,7 +57,7 @@ def test_alpha_moves_only_for_a_clear_gain(gain, alpha):
 @pytest.mark.parametrize(("other_alarms", "winner"), [([], "grpo"), (["fell"], "zvp")])
 def test_a_method_whose_reward_fell_wins_only_if_all_did(other_alarms, winner):
     def searched(label, accuracy, alarms):
-        trial = {"accuracy": accuracy, "errors": {"accuracy": 0.01}, "alarms": alarms}
+        trial = {"accuracy": accuracy, "errors": {"accuracy": 0.01}, "alarms": alarms, "updates": 20}
         return Search(label, {"learning_rate": 1e-4}, trial, {(0, 0): trial})
 
     assert winner_of([searched("grpo", 0.2, other_alarms), searched("zvp", 0.3, ["fell"])])["winner"] == winner
@@ -110,10 +111,10 @@ def stored(name="tuning.json"):
 
 
 def test_from_a_rate_far_too_low_to_a_better_model_in_time(recipe, started, capsys):
-    command = [*recipe, "--hours", "0.2", "--epsilon", "0.3"]
+    command = [*recipe, "--hours", "0.14", "--epsilon", "0.3"]
     assert main(command) == 0
     result, last = stored(), capsys.readouterr().out.splitlines()[-3:]
-    assert 680 <= now() <= 720 and result["gain"]["low"] > 0 and result["settings"]["learning_rate"] >= 5e-4
+    assert 470 <= now() <= 504 and result["gain"]["low"] > 0 and result["settings"]["learning_rate"] >= 5e-4
     assert result["settings"]["learning_rate"] == max(result["trials"], key=lambda row: row["score"])["learning_rate"]
     assert last[0].startswith("The winner is grpo with learning_rate") and "It beats the starting model" in last[1]
     assert last[2] == "Next: trl-zvp push out/best --hub_model_id USER/NAME"
@@ -170,6 +171,55 @@ def test_the_users_recipe_stays_and_no_secret_is_written(recipe, capsys):
     assert (task.reward_funcs, args.max_rollouts, task.method) == ([own["reward_funcs"]], None, "grpo")
 
 
+def test_a_short_time_goes_to_the_recipes_own_run_and_more_hours_go_on_from_it(recipe, started, capsys):
+    command = [*recipe, "--methods", "grpo", "zvp", "right_only", "--hours"]
+    assert main([*command, "0.04"]) == 0
+    first, logs = stored(), stored("best/trainer_state.json")["log_history"]
+    assert (first["winner"], first["settings"]["learning_rate"], first["trials"]) == ("zvp", 1e-4, [])
+    assert "so the rate is the recipe's" in capsys.readouterr().out and stored("best/_score.json")["updates"] >= 16
+
+    assert main([*command, "0.041"]) == 2 and stored() == first
+    began = now()
+    assert main([*command, "0.08"]) == 0
+    assert 120 <= now() - began <= 288 - first["seconds"] and stored("best/_score.json")["updates"] >= 35
+    assert stored("best/trainer_state.json")["log_history"][:10] == logs[:10]
+    assert {name for name, _ in started} == {"start", "best"} and not Path("out/recipe-2.yaml").exists()
+
+
+def test_there_is_no_search_if_the_updates_prove_too_slow(recipe, started):
+    assert main([*recipe, "--hours", "0.05"]) == 0
+    assert [name for name, _ in started] == ["start", "pilot", "start", "best"]
+    assert "the rate is the recipe's" in stored()["summary"][0]
+
+
+@pytest.mark.parametrize("helps", [True, False])
+def test_the_supervised_stage_is_kept_only_if_it_helps(recipe, started, helps):
+    even, odd = sorted("ab", key=lambda letter: TOKENIZER.encode(letter)[0] % 2)
+    rows = "".join(f"Q{a}?,{a},{even if helps else odd}\n" for a in range(8))
+    Path("train.csv").write_text("problem,answer,worked\n" + rows)
+    started.patch(lambda in_worker: in_worker.setattr(job._TrialWatch, "on_step_end", stop_at_ten))
+    started.patch(lambda in_worker: in_worker.setattr(job._UntilDeadline, "_hours", lambda *_: 0.001))
+    stage = [
+        "--sft_column",
+        "worked",
+        "--sft_steps",
+        "6",
+        "--sft_learning_rate",
+        "0.03",
+        "--max_completion_length",
+        "2",
+    ]
+    with patch("trl_zvp.commands.compare.search._REACH", 0):
+        assert main([*recipe, "--hours", "0.3", *stage]) == 0
+    assert ("sft_steps" not in stored()["settings"]) == helps and len(started) == 6
+    assert f"The supervised stage was {'kept' if helps else 'left out'}" in " ".join(stored()["summary"])
+    assert any("sft_steps" in log for log in stored("best/trainer_state.json")["log_history"]) == helps
+
+
+def stop_at_ten(self, args, state, control, **_):
+    control.should_training_stop |= state.global_step >= 10
+
+
 def test_bad_input(recipe):
     with pytest.raises(InputError, match=r"needs --hours 0\.0"):
         tune("recipe.yaml", hours=0.001, output_dir="a")
@@ -184,7 +234,7 @@ def test_failed_trials_give_no_rate_and_are_tried_again(recipe, started, capsys,
     )
     command = [*command, *recipe[1:], "--methods", "rules.py:flaky", "--learning_rate", "0.01"]
     assert main(command) == 1 and "no good" in capsys.readouterr().err
-    first, second = (name for name, _ in started if name != "start")
+    first, second = (name for name, _ in started if name not in ("start", "pilot"))
     assert first == second and "-0-01-" in first
     Path("mended").touch()
     started.clear()

@@ -27,6 +27,7 @@ class Tuning(TypedDict, total=False):
     seconds: float
     plan: dict[str, dict[str, object]]  # its "description" is a `RunRecord`
     overhead: float  # the seconds of loading and scoring a model
+    sampling_seconds: float  # for the responses of one update
     trial_seconds: float
     winner: str
     settings: dict[str, float]
@@ -42,7 +43,9 @@ class Tuning(TypedDict, total=False):
 
 
 def draw_rates(tuning: Tuning) -> bytes:
-    """A hollow mark is a trial with another alpha, and a cross one that stopped."""
+    """A hollow mark is a trial with another alpha, and a cross one that stopped. Without trials it is empty."""
+    if not tuning["trials"]:
+        return b""
     with matplotlib.rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
         figure = Figure(figsize=(7, 3.6), layout="constrained")
         axes = figure.add_subplot(xscale="log", xlabel="learning rate", ylabel=f"held-out {tuning['metric']}")

@@ -36,6 +36,7 @@ class RunScore(TypedDict, total=False):
     rollouts: int
     generated_tokens: int
     seconds: float
+    sft_seconds: float  # those of them in the supervised stage, for a trial
     alarms: list[str]
     flags: list[str]
 
@@ -135,10 +136,6 @@ def compare_methods(
     sampling = "; ".join(dict.fromkeys(score["sampling"] for score in everything if score.get("sampling")))
     before = start[key] if start else None
     return Comparison(metric=key, start=before, baseline=baseline, methods=methods, sampling=sampling)
-
-
-Score = RunScore
-judge_methods = compare_methods
 
 
 def _interval(difference: Mapping[str, float | None] | None, metric: Metric) -> str:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import tempfile
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +17,7 @@ from trl_zvp.commands.check.measurements import Memory, Timing
 from trl_zvp.commands.pool import Failure, Pool
 from trl_zvp.errors import CheckError, InputError
 from trl_zvp.recipe import RunConfig, parse_recipe
+from trl_zvp.redaction import without_secrets
 
 T = TypeVar("T")
 
@@ -55,7 +57,9 @@ def check(flags: Sequence[str]) -> None:
         )
         _compare_gradients(runner, batches.part(2 * batches.group))
         ours = _compare_times(runner, batches, batches.part(TIMED_RESPONSES[worst.device]))
-        _find_faster(runner, list(_settings_to_try(args, batches, worst.checkpoints_activations)), batches, ours)
+        to_try = list(_settings_to_try(args, batches, worst.checkpoints_activations))
+        faster = _find_faster(runner, to_try, batches, ours)
+    print(f"Next: trl-zvp train {shlex.join([*without_secrets(list(flags)), *faster.split()])}")
 
 
 def _require_checkable(args: RunConfig) -> None:
@@ -152,8 +156,8 @@ def _settings_to_try(args: RunConfig, batches: Batches, checkpointing: bool) -> 
         yield line + (f" --steps_per_generation {args.steps_per_generation // 2}" if args.steps_per_generation else "")
 
 
-def _find_faster(runner: _Runner, lines: list[str], batches: Batches, ours: Timing) -> None:
-    """Each setting is tried on top of those that have helped, on the responses and rewards of our timed step."""
+def _find_faster(runner: _Runner, lines: list[str], batches: Batches, ours: Timing) -> str:
+    """The flags to add. Each setting is tried on top of those that have helped, on our timed step's batch."""
     part, best, advice = len(ours.batch.responses), "", ""
     fastest = before = batches.step(ours.seconds, part)[-1]
     for line in lines:
@@ -168,11 +172,10 @@ def _find_faster(runner: _Runner, lines: list[str], batches: Batches, ours: Timi
             best, fastest = " ".join(more), update
             advice = f"the update takes {update:.1f} seconds in place of {before:.1f}, and the peak is {_peak(worst)}"
     if best:
-        _say(f"Faster: {advice}, with these flags:")
-        print(f"  {best}")
-    else:
-        _say(f"Faster: found no faster setting that fits. {'Tried:' if lines else 'There was none to try.'}")
-        print("".join(f"  {line}\n" for line in lines), end="")
+        _say(f"Faster: {advice}, with {best}.")
+    elif lines:
+        _say(f"Faster: found no faster setting that fits. It tried {', and '.join(lines)}.")
+    return best
 
 
 def _peak(worst: Memory) -> str:
@@ -184,4 +187,4 @@ def _row(name: str, step: list[float]) -> str:
 
 
 def _say(text: str) -> None:
-    print(textwrap.fill(text, 100), end="\n" if text.endswith(":") else "\n\n", flush=True)
+    print(textwrap.fill(text, 100, break_on_hyphens=False), end="\n\n", flush=True)

@@ -1,5 +1,6 @@
 """What `compare` and `tune` share: jobs that go on from what their folders hold."""
 
+import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,9 +14,11 @@ from trl_zvp.commands.compare.factory import Settings, TrainerFactory
 from trl_zvp.commands.compare.length import RunLength
 from trl_zvp.commands.pool import Failure, Pool
 from trl_zvp.errors import InputError
+from trl_zvp.redaction import without_secrets
 from trl_zvp.report.verdicts import RunScore
 from trl_zvp.store.files import SCORE
 from trl_zvp.store.record import RunRecord
+from trl_zvp.store.setup import read_setup
 
 
 def read_score(folder: Path) -> RunScore:
@@ -24,6 +27,21 @@ def read_score(folder: Path) -> RunScore:
 
 def is_finished(folder: Path) -> bool:
     return SCORE.exists(folder) and "failed" not in read_score(folder)
+
+
+def next_for_model(run: Path) -> str:
+    """An adapter on a local base is of no use to others until it is merged."""
+    base, place = read_setup(str(run)).get("base"), shlex.quote(str(run))
+    if base and base["is_local"]:
+        return f"Next: trl-zvp export {place} --output_dir {shlex.quote(str(run.parent / 'merged'))}"
+    return f"Next: trl-zvp push {place} --hub_model_id USER/NAME"
+
+
+def next_for_recipe(factory: TrainerFactory, command: str, in_python: str) -> str:
+    if not factory.flags:
+        return f"Next: {in_python}"
+    name, *options = command.split()
+    return f"Next: trl-zvp {shlex.join([name, *without_secrets(factory.flags), *options])}"
 
 
 @dataclass

@@ -25,10 +25,11 @@ from trl_zvp.report.verdicts import RunScore
 from trl_zvp.store.checkpoints import last_whole_checkpoint
 from trl_zvp.store.files import ROLLOUT_STATE, SCORE
 from trl_zvp.store.record import RunRecord
+from trl_zvp.trainers.composed import ComposedTrainer
 from trl_zvp.trainers.data_checks import require_fitting_data
 from trl_zvp.trainers.description import data_digest
 
-_GRPO: Settings = dict(Method()._asdict())
+GRPO: Settings = dict(Method()._asdict())
 
 
 class Baseline(NamedTuple):
@@ -40,11 +41,13 @@ class Baseline(NamedTuple):
     learning_rate: float
     zvp_alpha: float
     uses_vllm_server: bool
+    has_supervised_stage: bool
     load_seconds: float
+    sampling_seconds: float  # for the responses of one update, or 0 where the start was scored before
 
 
 class RunSpec(NamedTuple):
-    """A trial is scored but not saved, and stops once its reward has clearly fallen. `deadline` is a monotonic time."""
+    """A trial is scored but not saved. A `deadline`, by `time.monotonic`, replaces the size of `length`."""
 
     label: str
     settings: Settings
@@ -63,7 +66,7 @@ def start(
     if factory.build_trainer is None:  # before the trainer, since a new config resets accelerate's state
         factory.check(methods)
     began = time.monotonic()
-    built = factory.build(_GRPO, 0, folder, with_record=True)
+    built = factory.build(GRPO, 0, folder, with_record=True)
     load_seconds = time.monotonic() - began
     with closing(built.trainer) as trainer:
         args = trainer.args
@@ -78,28 +81,45 @@ def start(
             if changes := "; ".join(stored.differences(record).values()):
                 raise InputError(f"output_dir holds another comparison: {changes}. Use another one.")
             record = stored | record
+        sampling_seconds = 0.0
         if not SCORE.exists(folder):
             require_fitting_data(trainer, "train_dataset", trainer.train_dataset)
-            prompts = min(args.generation_batch_size // trainer.num_generations, 8)
-            trainer.sample_groups(list(itertools.islice(trainer.train_dataset, prompts)))  # a reward may fail here
-            SCORE.write(folder, dict(score(built, 0)))
+            start_score = score(built, 0)
+            sampling_seconds = _time_sampling(trainer)
+            SCORE.write(folder, dict(start_score))
         length.apply(trainer)  # it may not pay for one update
-    is_served = args.use_vllm and args.vllm_mode == "server"
     return Baseline(
-        record, length, factory.stored_defaults, args.learning_rate, args.zvp_alpha, is_served, load_seconds
+        record=record,
+        length=length,
+        stored_defaults=factory.stored_defaults,
+        learning_rate=args.learning_rate,
+        zvp_alpha=args.zvp_alpha,
+        uses_vllm_server=args.use_vllm and args.vllm_mode == "server",
+        has_supervised_stage=trainer.has_supervised_stage,
+        load_seconds=load_seconds,
+        sampling_seconds=sampling_seconds,
     )
+
+
+def _time_sampling(trainer: ComposedTrainer) -> float:
+    """A reward that fails on the training data does so here, before any run."""
+    args, began = trainer.args, time.monotonic()
+    prompts = min(args.generation_batch_size // trainer.num_generations, 8)
+    responses = trainer.sample_groups(list(itertools.islice(trainer.train_dataset, prompts))).lengths.numel()
+    in_an_update = args.train_batch_size * args.gradient_accumulation_steps / args.num_iterations
+    return (time.monotonic() - began) * in_an_update / responses
 
 
 def _stored_defaults(factory: TrainerFactory, folder: Path, stored: RunRecord) -> Settings:
     """Nothing where the defaults are still the same, since some of them follow a method's own settings."""
     reading: Settings = {}
     if factory.build_trainer is None:
-        task, args, _ = factory.recipe(_GRPO)
+        task, args, _ = factory.recipe(GRPO)
         version = stored.settings.get("recipe_version", 1)
         if task.recipe_version is None and version != RECIPE_VERSION:
             reading["recipe_version"] = version
     else:
-        with closing(factory.build(_GRPO, 0, folder).trainer) as trainer:
+        with closing(factory.build(GRPO, 0, folder).trainer) as trainer:
             args = trainer.args
     kept = {name: stored.settings.get(name, defaults.EARLIER[name]) for name in defaults.unset(args)}
     if all(getattr(args, name) == value for name, value in kept.items()):
@@ -130,7 +150,8 @@ def run(factory: TrainerFactory, spec: RunSpec, folder: Path) -> RunScore:
         if spec.is_trial:
             args.save_strategy, args.eval_strategy = SaveStrategy.NO, IntervalStrategy.NO
             args.keep_best = args.load_best_model_at_end = args.eval_on_start = False
-            trainer.add_callback(_StopIfHopeless(trainer.alarms))
+            trainer.eval_dataset = None  # a supervised stage would score it twice
+            trainer.add_callback(watch := _TrialWatch(trainer.alarms, trainer.budget))
         if spec.deadline is not None:
             trainer.add_callback(_UntilDeadline(spec.deadline, trainer.budget, args, checkpoint))
         trainer.train(str(checkpoint) if checkpoint else None)
@@ -145,18 +166,25 @@ def run(factory: TrainerFactory, spec: RunSpec, folder: Path) -> RunScore:
         result = RunScore(label=spec.label, seed=spec.seed, alarms=list(trainer.alarms.fired), flags=flags)
         result["seconds"], result["updates"] = trainer.budget.update_seconds, trainer.state.global_step
         result["rollouts"], result["generated_tokens"] = trainer.rollouts, trainer.generated_tokens
+        if spec.is_trial:
+            result["sft_seconds"] = watch.sft_seconds
         trainer.reward_weights = reward_weights  # a callback may have changed them
         if SCORING_SETTINGS & spec.settings.keys():
             trainer.optimizer = None  # its memory is needed for a second model
-            built = factory.build(_GRPO, spec.seed, folder)
+            built = factory.build(GRPO, spec.seed, folder)
             built.trainer.sample_from(trainer.model)
             built.trainer.state = trainer.state
         return result | score(built, spec.seed)
 
 
-class _StopIfHopeless(TrainerCallback):
-    def __init__(self, alarms: Alarms) -> None:
-        self._alarms = alarms
+class _TrialWatch(TrainerCallback):
+    """Notes the time that went before RL began, and stops a trial once its reward has clearly fallen."""
+
+    def __init__(self, alarms: Alarms, budget: Budget) -> None:
+        self._alarms, self._budget = alarms, budget
+
+    def on_train_begin(self, *_: object, **__: object) -> None:
+        self.sft_seconds = self._budget.update_seconds
 
     def on_step_end(self, args: MonitoredGRPOConfig, state: TrainerState, control: TrainerControl, **_: object) -> None:
         control.should_training_stop |= "fell" in self._alarms.fired

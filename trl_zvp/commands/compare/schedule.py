@@ -5,11 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any, cast
 
 from tqdm.auto import tqdm
 
-from trl_zvp.commands.compare.experiment import Experiment, is_finished, read_score
+from trl_zvp.commands.compare.experiment import Experiment, is_finished, next_for_model, next_for_recipe, read_score
 from trl_zvp.commands.compare.factory import CHOOSING, REPORTING, StrPath, TrainerFactory
 from trl_zvp.commands.compare.job import Baseline, RunSpec
 from trl_zvp.commands.compare.length import RunLength
@@ -23,6 +24,7 @@ from trl_zvp.report.verdicts import (
     ComparisonPlan,
     RunScore,
     compare_methods,
+    has_learned,
     paired_seeds,
     print_comparison,
 )
@@ -111,7 +113,7 @@ def compare(
         PLAN.write(folder, dict(plan))
         comparison = _summarise(folder, plan)
     print_comparison(comparison)
-    print(f"\nWrote {write_report([folder], folder)}")
+    print(f"\nWrote {write_report([folder], folder)}", _next_step(comparison, factory, folder), sep="\n")
     return comparison
 
 
@@ -136,6 +138,19 @@ def _tuned(experiment: Experiment, baseline: Baseline, folder: Path) -> dict[str
                 f"A trial of {search.label} in {folder} failed: {search.failure}. Mend the cause, and run this again."
             )
     return {search.label: search.settings(search.best) for search in searches}
+
+
+def _next_step(comparison: Comparison, factory: TrainerFactory, folder: Path) -> str:
+    methods = comparison["methods"]
+    if any(method["failed"] for method in methods.values()):
+        return "Next: mend what failed, and run the same command again."
+    if has_learned(comparison):
+        means = {label: fmean(method["scores"].values()) for label, method in methods.items() if method["scores"]}
+        label = max(means, key=means.__getitem__)
+        return next_for_model(folder / folder_name(label, int(next(iter(methods[label]["scores"])))))
+    if any(method["tuned"] for method in methods.values()):
+        return next_for_recipe(factory, "probe", "probe_model(...)")
+    return next_for_recipe(factory, "tune --hours 1 --output_dir runs/tune", "tune(build_trainer, hours=1)")
 
 
 def _listed(seeds: int | Sequence[int]) -> list[int]:

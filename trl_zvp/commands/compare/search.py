@@ -58,7 +58,7 @@ def _is_fault(trial: RunScore) -> bool:
 
 @dataclass
 class Search:
-    """The trials of one method. `origin` has the `learning_rate` at index 0, and `zvp_alpha` if that is searched."""
+    """The trials of one method. `origin` has its settings at index 0, with `zvp_alpha` only if that is searched."""
 
     label: str
     origin: dict[str, float]

@@ -21,7 +21,8 @@ from trl_zvp.errors import InputError, NoVerdictError, require_number
 from trl_zvp.report.page import write_report
 from trl_zvp.report.rates import Tuning
 from trl_zvp.report.verdicts import listed
-from trl_zvp.store.files import TUNING
+from trl_zvp.store.checkpoints import last_whole_checkpoint
+from trl_zvp.store.files import SCORE, TUNING
 from trl_zvp.store.folders import owning
 from trl_zvp.trainers.composed import ComposedTrainer
 
@@ -41,8 +42,8 @@ def tune(
 ) -> Tuning:
     """Search each method's learning rate, then train the winner for the time that is left. Returns `tuning.json`.
 
-    The same call resumes. `config` is a recipe's YAML file, or a function that builds a trainer. It and the other
-    arguments are as in `compare`.
+    The same call resumes, and more `hours` go on from a finished model. `config` is a recipe's YAML file, or a function
+    that builds a trainer. It and the other arguments are as in `compare`.
 
     Args:
         hours: For everything, on the clock. The recipe's own length doesn't count.
@@ -59,6 +60,11 @@ def tune(
         ):
             experiment = Experiment(factory, chosen, pool)
             baseline = _begin(experiment, state, folder, timer)
+            if "summary" in state and hours > state["asked"][0]:
+                _reopen(state, folder / "best", timer)
+            if "summary" not in state:
+                state["asked"] = hours, list(chosen)
+                timer.save()
             if "winner" not in state:
                 state.update(choose(experiment, baseline, state, folder / "trials", timer.left))
                 timer.save()
@@ -75,8 +81,8 @@ def _stored(folder: Path, hours: float, labels: list[str]) -> Tuning:
     if "plan" not in state:  # nothing is stored yet, or the task was refused
         state = Tuning(asked=(hours, labels), seconds=0.0)
         TUNING.write(folder, dict(state))
-    if tuple(state["asked"]) != (hours, labels):
-        raise InputError(f"{folder} holds a tuning with other hours or methods: {state['asked']}. Use another one.")
+    if state["asked"][1] != labels:
+        raise InputError(f"{folder} holds a tuning of other methods: {', '.join(state['asked'][1])}. Use another one.")
     return state
 
 
@@ -92,6 +98,14 @@ class _Timer:
 
     def left(self) -> float:
         return self.deadline - time.monotonic()
+
+    def require(self, seconds: float, overhead: float) -> None:
+        if self.left() < seconds:
+            least = (time.monotonic() - self._began + 2 * seconds) / 3600
+            raise InputError(
+                f"Loading and scoring a model takes {overhead:.0f} seconds here, so this needs --hours {least:.3g} or "
+                "more. Fewer held-out problems would make scoring quicker."
+            )
 
     def save(self) -> None:
         self._state["seconds"] = time.monotonic() - self._began
@@ -114,22 +128,28 @@ def _begin(experiment: Experiment, state: Tuning, folder: Path, timer: _Timer) -
     baseline = experiment.begin(place, RunLength("hours", 1), stored)
     if stored is None:
         overhead = baseline.load_seconds + read_score(place)["scoring_seconds"]
-        if timer.left() < 3 * overhead:
-            least = (3600 * state["asked"][0] - timer.left() + 5 * overhead) / 3600
-            raise InputError(
-                f"Loading and scoring a model takes {overhead:.0f} seconds here, so tuning needs --hours {least:.2g} "
-                "or more. Fewer held-out problems would make scoring quicker."
-            )
-        state["plan"], state["overhead"] = {"description": baseline.record.as_json()}, overhead
-        timer.save()
+        timer.require(3 * overhead + baseline.sampling_seconds, overhead)
+        state["plan"] = {"description": baseline.record.as_json()}
+        state["overhead"], state["sampling_seconds"] = overhead, baseline.sampling_seconds
     return baseline
+
+
+def _reopen(state: Tuning, best: Path, timer: _Timer) -> None:
+    """Let a finished tuning train on, with the settings that it chose."""
+    timer.require(3 * state["overhead"], state["overhead"])
+    if last_whole_checkpoint(best, weights_only=True) is None:
+        raise InputError(
+            f"{best} has no checkpoint to go on from. Use --model_name_or_path {best} in a new output_dir."
+        )
+    (best / SCORE.name).unlink(missing_ok=True)
+    del state["summary"]
 
 
 def _train_winner(experiment: Experiment, baseline: Baseline, state: Tuning, folder: Path, timer: _Timer) -> None:
     label, best = state["winner"], folder / "best"
     tqdm.write(f"Training {label} with {listed(state['settings'])} for the rest of the time.")
     scoring_seconds = experiment.score_start(folder / "start")["scoring_seconds"]
-    state.setdefault("keep_best", 11 * scoring_seconds < timer.left() / 5)
+    state["keep_best"] = state.get("keep_best") or 11 * scoring_seconds < timer.left() / 5
     settings = experiment.methods[label] | state["settings"] | {"keep_best": state["keep_best"]}
     deadline = timer.deadline - 1.5 * state["overhead"]  # for saving, the last score and the report
     list(experiment.train({best: RunSpec(label, settings, 0, baseline.length, deadline=deadline)}))

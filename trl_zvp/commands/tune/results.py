@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,7 +9,7 @@ import yaml
 from huggingface_hub import ModelCard
 
 from trl_zvp.choices import METHODS, Method
-from trl_zvp.commands.compare.experiment import read_score
+from trl_zvp.commands.compare.experiment import next_for_model, next_for_recipe, read_score
 from trl_zvp.commands.compare.factory import Settings, TrainerFactory
 from trl_zvp.config import LENGTH
 from trl_zvp.method.gains import Gain
@@ -20,7 +19,6 @@ from trl_zvp.redaction import without_secrets
 from trl_zvp.report.rates import Tuning
 from trl_zvp.report.verdicts import RunScore, listed
 from trl_zvp.store.folders import write_text
-from trl_zvp.store.setup import read_setup
 
 
 def write_results(factory: TrainerFactory, method: Settings, state: Tuning, folder: Path) -> None:
@@ -79,17 +77,15 @@ def _summary(
     yield from state.get("notes", ())
     if score["alarms"]:
         yield f"The long run raised {', '.join(score['alarms'])}. {best / 'log.txt'} says what to do."
-    winner = f"The winner is {state['winner']} with {listed(state['settings'])}"
+    subject = "The winner" if state["rivals"] else "The model"
+    winner = f"{subject} is {state['winner']} with {listed(state['settings'])}"
     winner += f", trained for {score['updates']:,} updates. Its recipe is {recipe}."
     if rivals := [label for label in state["rivals"] if label != state["winner"]]:
         winner += f" The trials could not tell it from {' or '.join(rivals)}."
     yield winner
     yield f"{gain} Nothing was chosen by these problems. Sampling: {score['sampling']}."
-    base = read_setup(str(best)).get("base")
-    if gain.low <= 0:
-        probe = f"trl-zvp probe {shlex.join(without_secrets(factory.flags))}" if factory.flags else "probe_model(...)"
-        yield f"Nothing beat the start. Give it more hours, or see whether the model ever earns a reward: {probe}"
-    elif base and base["is_local"]:
-        yield f"Next: trl-zvp export {shlex.quote(str(best))} --output_dir {shlex.quote(str(best.parent / 'merged'))}"
+    if gain.low > 0:
+        yield next_for_model(best)
     else:
-        yield f"Next: trl-zvp push {shlex.quote(str(best))} --hub_model_id USER/NAME"
+        advice = "Nothing beat the start. More hours go on from here, but first see whether it ever earns a reward."
+        yield f"{advice} {next_for_recipe(factory, 'probe', 'probe_model(...)')}"
