@@ -53,6 +53,7 @@ def test_a_sound_recipe_passes_and_leaves_its_run_folder_alone(check, tmp_path, 
     status, said = check(hub_token="hunter2", method="ds", save_steps=1, **LORA, **outward, **batches)
     assert status == 0
     assert [path.name for path in (tmp_path / "run").iterdir()] == ["_command.json"]
+    assert "Checkpoint: saves, and training resumes" in said and "Timing our step [00:0" in said
     assert "32 responses of 10 tokens" in said and "tuned head and packed rows" in said
     assert float(re.search(r"error is (\S+),", said)[1]) < 1e-4
     assert re.search(r"trl-zvp( [\d.]+){4} GRPOTrainer( [\d.]+){4}", said)
@@ -91,6 +92,18 @@ def test_a_wrong_gradient_of_loras_first_matrix_fails(check, started):
     started.patch(negate)
     status, said = check(**LORA)
     assert status == 1 and "doesn't match" in said
+
+
+@pytest.mark.parametrize(
+    ("method", "cause"), [("_save_checkpoint", "failed: ZeroDivisionError"), ("_load_from_checkpoint", "other weights")]
+)
+def test_a_checkpoint_that_does_not_save_or_load_fails(check, started, method, cause):
+    def broken(*_, **__):
+        return 1 / (method != "_save_checkpoint")
+
+    started.patch(lambda monkeypatch: monkeypatch.setattr(GRPOTrainer, method, broken))
+    status, said = check()
+    assert status == 1 and cause in said
 
 
 @pytest.mark.parametrize(
@@ -203,14 +216,14 @@ def test_a_setting_is_advised_if_it_is_faster_and_fits(recipe, capsys, update, p
         seconds = dict.fromkeys(["sampling", "grading", "scoring", "optimizer"], 0) | {"passes": passes}
         return measurements.Timing(ScriptedBatch([], [[1]] * 8, []), seconds)
 
-    def run(measurement, more, **_):
+    def run(title, measurement, more, **_):
         which = "--per_device_train_batch_size" in more
         if peak[which] is None:
             raise command._DoesNotFit
         return timed(update[which]) if measurement else SimpleNamespace(peak=peak[which], capacity=10)
 
     plan, args = Batches(4, 2, 8, 4, 1, 1), command.parse_recipe(recipe(), training=False).args
-    runner = SimpleNamespace(run=run, memory=lambda more: run(None, more))
+    runner = SimpleNamespace(run=run, memory=lambda more: run("", None, more))
     flags = command._find_faster(runner, list(command._settings_to_try(args, plan, True)), plan, timed(10))
     assert flags == (advised or "") and ("found no faster" in capsys.readouterr().out) == (advised is None)
 

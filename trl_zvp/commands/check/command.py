@@ -11,6 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from tqdm.auto import tqdm
+
 from trl_zvp.commands.check import measurements
 from trl_zvp.commands.check.batches import TIMED_RESPONSES, Batches
 from trl_zvp.commands.check.measurements import Memory, Timing
@@ -32,6 +34,7 @@ _REMEDIES = {
     "sampling": "Lower max_completion_length, or the responses sampled at once: steps_per_generation or "
     "generation_batch_size, which follow gradient_accumulation_steps unless they are set.",
     "grading": "Use a smaller reward model, or lower max_completion_length.",
+    "saving": "Use use_peft, or save_only_model.",
     "update": "Lower per_device_train_batch_size and raise gradient_accumulation_steps to match, turn "
     "activation_checkpointing on, or lower max_completion_length.",
 }
@@ -55,6 +58,7 @@ def check(flags: Sequence[str]) -> None:
             f"{args.max_completion_length:,} tokens each, and prompts of up to {worst.longest_prompt:,} tokens. The "
             f"trained weights{precision}, their gradients and the optimiser take {worst.trained / 2**30:.2f} GiB of it."
         )
+        _reload_checkpoint(runner, batches.part(1))
         _compare_gradients(runner, batches.part(2 * batches.group))
         ours = _compare_times(runner, batches, batches.part(TIMED_RESPONSES[worst.device]))
         to_try = list(_settings_to_try(args, batches, worst.checkpoints_activations))
@@ -85,15 +89,17 @@ class _Runner:
 
     def memory(self, more: Sequence[str] = ()) -> Memory:
         self._pool.close()  # a peak is that of the process's whole life
-        return self.run(measurements.memory, more)
+        return self.run("Measuring the memory", measurements.memory, more)
 
-    def run(self, measurement: Callable[..., T], more: Sequence[str] = (), **options: object) -> T:
-        """`more` are flags on top of the recipe's."""
+    def run(self, title: str, measurement: Callable[..., T], more: Sequence[str] = (), **options: object) -> T:
+        """A line shows the `title`, the time and the phase meanwhile. `more` are flags on top of the recipe's."""
         log, phase = self._scratch / "log.txt", self._scratch / "phase"
         log.write_text("")
         phase.write_text("loading")
         job = partial(measurement, [*self._flags, *more], self._scratch, **options)
-        outcome = self._pool.run_one(job, self._scratch)
+        with tqdm(desc=title, bar_format="{desc} [{elapsed}{postfix}]", leave=False) as status:
+            self._pool.on_wait = lambda: status.set_postfix_str(phase.read_text())
+            outcome = self._pool.run_one(job, self._scratch)
         if not isinstance(outcome, Failure):
             return outcome
         if outcome.is_bad_input:
@@ -108,16 +114,25 @@ class _Runner:
         raise CheckError(f"The trial step failed: {outcome.message}\nIts output ended with:\n{last_lines}")
 
 
+def _reload_checkpoint(runner: _Runner, responses: int) -> None:
+    saved = runner.run("Saving a checkpoint", measurements.checkpoint, responses=responses)
+    loaded = runner.run("Resuming from it", measurements.checkpoint, responses=responses, resumes=True)
+    if not loaded.entries.equal(saved.entries):
+        raise CheckError("A run that resumes from a checkpoint has other weights than those that were saved.")
+    _say(f"Checkpoint: saves, and training resumes with the same weights. It takes {saved.size / 2**20:,.0f} MiB.")
+
+
 def _compare_gradients(runner: _Runner, responses: int) -> None:
-    ours = runner.run(measurements.gradient, responses=responses)
+    ours = runner.run("Computing our gradient", measurements.gradient, responses=responses)
     try:
-        stock = runner.run(measurements.gradient, responses=responses, ours=ours.batch).entries.double()
+        stock = runner.run("Computing GRPOTrainer's", measurements.gradient, responses=responses, ours=ours.batch)
     except _DoesNotFit:
         raise CheckError(
             "The gradients can't be compared, as GRPOTrainer ran out of memory. Check again with a lower "
             "per_device_train_batch_size."
         ) from None
-    error, tolerance = float((ours.entries - stock).norm() / stock.norm()), _TOLERANCES[ours.is_half]
+    error = float((ours.entries - stock.entries).double().norm() / stock.entries.double().norm())
+    tolerance = _TOLERANCES[ours.is_half]
     precision = "half precision" if ours.is_half else "float32"
     found = f"The relative error is {error:.2g}, and {precision} allows {tolerance}."
     if not error <= tolerance:  # NaN too, as when there is no gradient to compare
@@ -129,10 +144,10 @@ def _compare_gradients(runner: _Runner, responses: int) -> None:
 
 
 def _compare_times(runner: _Runner, batches: Batches, part: int) -> Timing:
-    ours = runner.run(measurements.timing, responses=part)
+    ours = runner.run("Timing our step", measurements.timing, responses=part)
     step = batches.step(ours.seconds, part)
     try:
-        stock = runner.run(measurements.timing, responses=part, stock=True)
+        stock = runner.run("Timing GRPOTrainer's", measurements.timing, responses=part, stock=True)
         stock_row = _row("GRPOTrainer", batches.step(stock.seconds, part))
     except _DoesNotFit:
         stock_row = "  GRPOTrainer   ran out of memory"
@@ -163,7 +178,7 @@ def _find_faster(runner: _Runner, lines: list[str], batches: Batches, ours: Timi
     for line in lines:
         more = f"{best} {line}".split()
         try:
-            timed = runner.run(measurements.timing, more, responses=part, on=ours.batch)
+            timed = runner.run(f"Trying {line}", measurements.timing, more, responses=part, on=ours.batch)
             update = batches.step(timed.seconds, part)[-1]
             worst = runner.memory(more) if update <= _MOST_TIME * fastest else None
         except _DoesNotFit:

@@ -2,8 +2,9 @@
 
 import random
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from trl_zvp.commands.assembly import Assembly
 from trl_zvp.commands.check.batches import TIMED_RESPONSES, Batches
 from trl_zvp.commands.pool import retire_worker
 from trl_zvp.errors import InputError
+from trl_zvp.generation.cache import CacheBudget, Row, free_bytes
 from trl_zvp.grading.reward import math_reward
 from trl_zvp.recipe import parse_recipe
 from trl_zvp.trainers import master_weights
@@ -52,6 +54,11 @@ class Gradient(NamedTuple):
     entries: torch.Tensor
     is_half: bool
     path: str  # through which it was computed
+
+
+class Checkpoint(NamedTuple):
+    entries: torch.Tensor  # of the trained weights
+    size: int
 
 
 class Timing(NamedTuple):
@@ -100,8 +107,11 @@ class Rig:
 
 
 def _on(trainer: GRPOTrainer, event: str, call: Callable[[], object]) -> None:
+    def handle(*_: object, **__: object) -> None:
+        call()
+
     callback = TrainerCallback()
-    setattr(callback, event, lambda *_, **__: call())
+    setattr(callback, event, handle)
     trainer.add_callback(callback)
 
 
@@ -116,6 +126,15 @@ def _made_up(trainer: GRPOTrainer, prompts: list[list[int]], shortest: int, long
 
 def _trained(trainer: GRPOTrainer) -> list[torch.nn.Parameter]:
     return [weight for weight in trainer.model.parameters() if weight.requires_grad]
+
+
+def _entries(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
+    """Evenly spaced ones of each, since all of a whole model's would be many gigabytes."""
+    return torch.cat([each.detach().flatten()[:: each.numel() // 2**16 | 1].float().cpu() for each in tensors])
+
+
+def _tiny_batch(trainer: GRPOTrainer, prompts: list[list[int]]) -> ScriptedBatch:
+    return _made_up(trainer, [prompt[-4:] for prompt in prompts], 2, 4)
 
 
 def memory(flags: Sequence[str], scratch: Path) -> Memory:
@@ -179,6 +198,8 @@ def _longest(data: Dataset, tokenizer: PreTrainedTokenizerBase, count: int) -> D
 def _decode_last_token(trainer: GRPOTrainer, tokens: list[int], rows: int) -> None:
     """Sampling peaks at its last token. Copies of one row's cache get there without the steps before it."""
     model = trainer.model.eval()
+    budget = CacheBudget.of(model.config, model.dtype.itemsize, free_bytes(model.device))
+    rows = len(budget.admit([Row(tokens, limit=1)] * rows))  # sampling holds back those that don't fit
     ids = torch.tensor([tokens], device=trainer.args.device)
     output = model(input_ids=ids[:, :-1], use_cache=True, logits_to_keep=1)
     cache = next((value for value in output.values() if isinstance(value, Cache)), None)
@@ -221,10 +242,8 @@ def gradient(flags: Sequence[str], scratch: Path, responses: int, ours: Scripted
         return batches[0]
 
     def keep_gradient() -> None:
-        # Evenly spaced entries of each weight, since all of a whole model's would be many gigabytes.
-        whole = (torch.zeros_like(w) if w.grad is None else w.grad for w in _trained(trainer))
-        found[:] = [each.flatten()[:: each.numel() // 2**16 | 1].to("cpu", torch.float32, copy=True) for each in whole]
-        trainer.control.should_training_stop = not args.fp16 or all(each.isfinite().all() for each in found)
+        found.append(_entries(torch.zeros_like(w) if w.grad is None else w.grad for w in _trained(trainer)))
+        trainer.control.should_training_stop = not args.fp16 or bool(found[-1].isfinite().all())
 
     def fill_zero_weights() -> None:
         """While LoRA's B is zero, so is the gradient of its A. By now both trainers hold it in the same precision."""
@@ -241,7 +260,22 @@ def gradient(flags: Sequence[str], scratch: Path, responses: int, ours: Scripted
     is_half = args.bf16 or args.fp16 or args.tf32 or any(w.dtype.itemsize < 4 for w in trainer.model.parameters())
     head = "tuned" if not ours and trainer.path.head else "stock"
     rows = "packed" if not ours and trainer.path.packed else "padded"
-    return Gradient(batches[0], torch.cat(found), bool(is_half), f"the {head} head and {rows} rows")
+    return Gradient(batches[0], found[-1], bool(is_half), f"the {head} head and {rows} rows")
+
+
+def checkpoint(flags: Sequence[str], scratch: Path, responses: int, resumes: bool = False) -> Checkpoint:
+    """A tiny step that ends with a checkpoint, or one that `resumes` from it. Gives the weights at that point."""
+    saving = {"save_strategy": "no" if resumes else "steps", "save_steps": 1}
+    rig = Rig(flags, scratch, learning_rate=1e-4, use_vllm=False, **saving)
+    rig.shrink(responses, steps=1)
+    rig.args.max_steps += resumes
+    folder, found = scratch / "run" / "checkpoint-1", []
+    with rig.build() as (trainer, profiler):
+        profiler.script = partial(_tiny_batch, trainer)
+        _on(trainer, "on_train_begin" if resumes else "on_save", lambda: found.append(_entries(_trained(trainer))))
+        _on(trainer, "on_step_end", partial(rig.announce, "saving"))
+        trainer.train(str(folder) if resumes else None)
+    return Checkpoint(found[0], sum(path.stat().st_size for path in folder.rglob("*")))
 
 
 def timing(
@@ -255,7 +289,7 @@ def timing(
 
     def choose_batch() -> None:
         if trainer.state.global_step < rig.args.max_steps - 1:
-            profiler.script, profiler.grades = lambda rows: _made_up(trainer, [p[-4:] for p in rows], 2, 4), not on
+            profiler.script, profiler.grades = partial(_tiny_batch, trainer), not on
         else:
             profiler.script = (lambda _: on) if on else None
 
