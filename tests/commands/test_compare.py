@@ -166,6 +166,15 @@ def test_a_function_that_builds_the_trainer_with_a_graded_reward_and_a_rule_of_i
         compare(lambda **_: make_trainer(tmp_path, extra={"reward_funcs": even_first_token}), output_dir=tmp_path / "b")
 
 
+def test_a_scripts_score_leaves_out_what_it_trains_on(tmp_path, started):
+    def build(output_dir, **given):
+        extra = {"eval_dataset": prompts_dataset(11).select([0, 1, 8, 9, 9, 10])}
+        return make_trainer(output_dir, extra=extra, **given)
+
+    assert "without 2 problems that are in the training" in compare(build, ["grpo"], 1, tmp_path)["sampling"]
+    assert json.loads((tmp_path / "start" / "_score.json").read_text())["by_problem"]["problems"] == [0, 1, 1, 3]
+
+
 def test_methods_with_settings():
     (settings,) = parse_methods(["zvp:learning_rate=1e-5,reward_weights=[1, 2],tied_groups=fill"]).values()
     choices = {"advantage_rule": "zvp", "prompt_selection": "in_turn", "tied_groups": "fill"}

@@ -37,6 +37,7 @@ class BuiltTrainer(NamedTuple):
     trainer: ComposedTrainer
     held_out: dict[str, Dataset]
     record: RunRecord  # empty unless it was asked for
+    overlap: str  # what to say, after how it was sampled, of held-out problems that are trained on
 
 
 @dataclass(frozen=True)
@@ -103,11 +104,14 @@ class TrainerFactory:
             if own is None:
                 raise InputError(NO_HELD_OUT)
             held_out = own if isinstance(own, dict) else {"held out": own}
+        overlap = ""
+        if self.build_trainer is not None and not self.stored_defaults:  # a recipe leaves them out of training instead
+            held_out, overlap = _without_training_problems(trainer, held_out)
         if self.half is not None:  # nothing in training may look at the half that is reported
             split = {name: halves(name, data) for name, data in held_out.items()}
             trainer.eval_dataset = next(iter(split.values()))[CHOOSING]
             held_out = {name: both[self.half] for name, both in split.items()}
-        return BuiltTrainer(trainer, held_out, record)
+        return BuiltTrainer(trainer, held_out, record, overlap)
 
     def recipe(self, settings: Settings) -> Recipe:
         recipe = parse_recipe(self.flags, "trl-zvp compare", overrides={"method": "grpo", **settings})
@@ -143,6 +147,17 @@ def _read(source: str, trainer: ComposedTrainer) -> Dataset:
         raise InputError("The training prompts follow no template, so give the trainer an eval_dataset instead.")
     problems = read_held_out(source, template=trainer.prompt_template, math_answers=trainer.task.is_math)
     return problems.with_template(trainer.prompt_template)
+
+
+def _without_training_problems(trainer: ComposedTrainer, sets: dict[str, Dataset]) -> tuple[dict[str, Dataset], str]:
+    kept, left_out = dict(sets), 0
+    for name, data in sets.items():
+        if isinstance(data, Dataset):
+            rows = [row for row, problem in enumerate(trainer.problem_ids(data)) if problem is not None]
+            if not rows:
+                return sets, ", on problems that were TRAINED ON and are not held out"
+            kept[name], left_out = data.select(rows), left_out + len(data) - len(rows)
+    return kept, f", without {left_out} problems that are in the training data too" if left_out else ""
 
 
 def halves(name: str, rows: Iterable[Mapping[str, object]]) -> tuple[Dataset, Dataset]:

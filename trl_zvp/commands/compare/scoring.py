@@ -4,13 +4,14 @@ import math
 import time
 from statistics import fmean
 
+from datasets import Dataset
 from transformers import set_seed
 
 from trl_zvp.commands.compare.factory import BuiltTrainer
 from trl_zvp.errors import InputError
 from trl_zvp.method.gains import by_problem
 from trl_zvp.method.rollouts import Rollouts
-from trl_zvp.report.verdicts import METRICS, RunScore
+from trl_zvp.report.verdicts import METRICS, Metric, RunScore
 from trl_zvp.store.sampling import Sampling
 from trl_zvp.task import ROLES, SETTINGS
 
@@ -38,8 +39,8 @@ def score(built: BuiltTrainer, seed: int) -> RunScore:
     if any(set(each["reward"]) == {None} for each in problems):
         raise InputError("The rewards gave None for every held-out problem.")
 
-    def mean(metric: str) -> float:
-        return fmean(fmean(value for value in each[metric] if value is not None) for each in problems)
+    def mean(metric: Metric) -> float:
+        return fmean(fmean(value for value in each[metric] or () if value is not None) for each in problems)
 
     errors = {name: math.hypot(*(_error(each, name) for each in results)) / len(results) for name in METRICS}
     most_graded = max(int(each.correctness.isfinite().sum()) for each in results)
@@ -50,10 +51,19 @@ def score(built: BuiltTrainer, seed: int) -> RunScore:
         errors=errors,
         resolution=1 / (most_graded * len(results)) if binary else 0.0,
         values=[float(finite.min()), float(finite.max())] if trainer.args.zvp_reward_threshold is None else [],
-        by_problem=by_problem(joined, binary),
-        sampling=str(Sampling.of(vars(trainer.args))),
+        by_problem=by_problem(joined, binary) | {"problems": _problem_ids(built, results)},
+        sampling=f"{Sampling.of(vars(trainer.args))}{built.overlap}",
         scoring_seconds=seconds,
     )
+
+
+def _problem_ids(built: BuiltTrainer, results: list[Rollouts]) -> list[int | None]:
+    """Rows of all data sets with one id are one problem, which a gain's interval counts once."""
+    ids: list[int | None] = []
+    for data, rollouts in zip(built.held_out.values(), results, strict=True):
+        own = built.trainer.problem_ids(data) if isinstance(data, Dataset) else range(len(rollouts.lengths))
+        ids += [len(ids) + (row if first is None else first) for row, first in enumerate(own)]
+    return ids
 
 
 def _error(rollouts: Rollouts, metric: str) -> float:
