@@ -12,6 +12,7 @@ EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 
 GEMMA_4 = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "global_head_dim": 16, "initializer_range": 0.1}
 GEMMA_4 |= {"sliding_window": 7, "layer_types": 2 * WINDOWS["layer_types"], "final_logit_softcapping": 30.0}
 GEMMA_4 |= {"vocab_size_per_layer_input": TINY["vocab_size"], "hidden_size_per_layer_input": 8}
+GEMMA_4 |= {"use_bidirectional_attention": "vision"}
 M_ROPE = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 1.0, "mrope_section": [2, 1, 1]}
 QWEN_3_5 = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
 QWEN_3_5 |= {"linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
@@ -19,7 +20,9 @@ MAMBA = {"layer_types": ["linear_attention", "full_attention"], "shared_intermed
 MAMBA |= {"mamba_n_heads": 8, "mamba_d_head": 8, "mamba_d_state": 4, "mamba_chunk_size": 16}
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 VISION |= {"image_size": 8, "patch_size": 4}
+GEMMA_VISION = VISION | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 16}
 QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+QWEN_VISION |= {"num_position_embeddings": 16}
 
 
 def with_vision(model_type, text, vision, **changes):
@@ -57,6 +60,9 @@ PACKED = {
     "granite with mamba": lambda: tiny_model("granitemoehybrid", router_aux_loss_coef=0.0, **MAMBA),
     "llava": llava,
     "gemma 3 with vision": lambda: with_vision("gemma3", WINDOWS, VISION, mm_tokens_per_image=4),
+    "gemma 4 with vision": lambda: with_vision("gemma4", GEMMA_4, GEMMA_VISION),
+    "mistral 3 with vision": lambda: with_vision("mistral3", {"model_type": "mistral"}, VISION),
+    "qwen3-vl": lambda: with_vision("qwen3_vl", {"rope_parameters": M_ROPE}, QWEN_VISION),
     "qwen3.5 with vision": lambda: with_vision("qwen3_5", QWEN_3_5 | {"rope_parameters": M_ROPE}, QWEN_VISION),
 }
 

@@ -45,7 +45,7 @@ def assert_matches_stock(folder, build, **changes):
 def test_a_family_on_the_tuned_path(tmp_path, name):
     ours = assert_matches_stock(tmp_path, PACKED[name])
     assert ours.path.packed
-    assert ours.entropy_backend == ("trl" if name == "gemma 4" else "liger")  # its logits have a soft cap
+    assert ours.entropy_backend == ("trl" if "gemma 4" in name else "liger")  # its logits have a soft cap
     assert ours.state.log_history[0]["skipped/frac_responses"] == pytest.approx(1 / 3)
 
 
