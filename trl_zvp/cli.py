@@ -5,7 +5,7 @@ import inspect
 import logging
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pkgutil import resolve_name
 from typing import Any
 
@@ -15,8 +15,8 @@ from trl_zvp.evaluation.config import flags as evaluation_flags
 from trl_zvp.grading.calls import arose_in_reward
 from trl_zvp.redaction import without_secrets
 
-_RECIPE_COMMANDS = ("probe", "check", "train")
-_ON_TOP_OF_RECIPES = ("init", "check", "compare", "tune")
+_RECIPE_COMMANDS = ("probe", "check", "train")  # their help is that of TRL's parser
+_ON_TOP_OF_RECIPES = ("init", "probe", "check", "compare", "tune")  # they get the flags as typed
 
 
 class _Command(argparse.ArgumentParser):
@@ -44,13 +44,12 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND", parser_class=_Command)
     switch: dict[str, Any] = {"type": _boolean, "nargs": "?", "const": True, "metavar": "true|false"}
 
-    def command(name: str, calls: str, summary: str, shows: str | None = None, defaults_from: str = "") -> Any:
-        """`shows` is a format for the function's result. TRL's parser reads the flags of a recipe's command."""
+    def command(name: str, calls: str, summary: str, defaults_from: str = "") -> Callable[..., object]:
+        """Returns its `add_argument`."""
         options: dict[str, Any] = {"argument_default": argparse.SUPPRESS, "add_help": name not in _RECIPE_COMMANDS}
         options["allow_abbrev"] = name not in _ON_TOP_OF_RECIPES  # it passes on the flags that it doesn't know
         sub = commands.add_parser(name, help=summary, description=summary, **options)
-        sub.set_defaults(calls=f"trl_zvp.{calls}", shows=shows, command=name)
-        sub.set_defaults(defaults_from=f"trl_zvp.{defaults_from or calls}")
+        sub.set_defaults(command=name, calls=f"trl_zvp.{calls}", defaults_from=f"trl_zvp.{defaults_from or calls}")
         return sub.add_argument
 
     add = command("demo", "commands.demo:run_demo", "train a small model on generated sums, with no data download")
@@ -68,9 +67,14 @@ def build_parser() -> argparse.ArgumentParser:
     command("train", "commands.train:train", "train with RL-ZVP or a rival method")
 
     summary = "train several methods on several seeds, and say which is better; other flags are those of train"
-    add = command("compare", "commands.compare.schedule:compare_command", summary, None, "commands.compare:compare")
+    add = command("compare", "commands.compare.schedule:compare_command", summary, "commands.compare:compare")
     add("--config", metavar="FILE.yaml", help="the recipe")
-    add("--methods", nargs="+", metavar="METHOD[:KEY=VALUE,...]", help="the first is the baseline")
+    add(
+        "--methods",
+        nargs="+",
+        metavar="METHOD[:KEY=VALUE,...]",
+        help="zvp, grpo, right_only and others; the first is the baseline",
+    )
     add("--seeds", type=int, help="how many")
     add("--budget", help="what is equal among the methods: rollouts, updates or seconds")
     add("--budget_size", type=float, help="(for rollouts and updates: the recipe's length)")
@@ -99,16 +103,16 @@ def build_parser() -> argparse.ArgumentParser:
     add("--config", metavar="FILE.yaml", help="a recipe, whose output_dir is one more")
     add("--output_dir", help="for report.html and its plots")
 
-    add = command("push", "publishing.hub:push_run", "publish a model or adapter on the Hub", "Pushed {}")
+    add = command("push", "publishing.hub:push_run", "publish a model or adapter on the Hub")
     add("run", metavar="RUN", help="the folder that training saved")
     add("--hub_model_id", required=True, metavar="USER/NAME")
     add("--private", **switch)
     add("--dry_run", **switch, help="list the files, and upload nothing")
 
-    add = command("export", "publishing.export:export_model", "merge an adapter into a plain model", "Wrote {}")
+    add = command("export", "publishing.export:export_model", "merge an adapter into a plain model")
     add("run", metavar="RUN", help="the adapter's folder")
     add("--output_dir", required=True)
-    add("--dtype", help="of the weights")
+    add("--dtype", help="of the weights (as the base model is stored)")
     add("--base_model", help="where the adapter's base model is (where it was in training)")
     add("--trust_remote_code", **switch)
     return parser
@@ -134,7 +138,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = build_parser()
     parsed, flags = parser.parse_known_args(argv)
     options = vars(parsed)
-    command, calls, shows, _ = (options.pop(name) for name in ("command", "calls", "shows", "defaults_from"))
+    command, calls, _ = (options.pop(name) for name in ("command", "calls", "defaults_from"))
     has_recipe = "config" in options or any(flag.partition("=")[0] == "--dataset_name" for flag in flags)
     if command in _ON_TOP_OF_RECIPES or (command == "eval" and has_recipe):
         options["flags"] = flags
@@ -143,11 +147,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             _print_messages_plainly()
-            if command in _RECIPE_COMMANDS and "flags" not in options:
+            if command in ("probe", "train"):
                 options["recipe"] = resolve_name("trl_zvp.recipe:parse_recipe")(flags, f"trl-zvp {command}")
-            result = resolve_name(calls)(**options)
-        if shows:
-            print(shows.format(result))
+            resolve_name(calls)(**options)
     except (InputError, CheckError, NoVerdictError, SamplingLimitError, OSError) as error:
         if arose_in_reward(error):
             raise
