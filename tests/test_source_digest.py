@@ -85,15 +85,16 @@ def test_a_file_all_that_it_imports_and_the_table_that_it_loads(tmp_path):
     assert len({digest(), digest(limit=2), digest(table="b")}) == 3
 
 
-def test_a_library_outside_site_packages_is_not_read(tmp_path, monkeypatch):
+def test_a_library_outside_site_packages_is_read_only_for_a_reward_of_its_own(tmp_path, monkeypatch):
     (tmp_path / "target" / "big-1.dist-info").mkdir(parents=True)
     monkeypatch.syspath_prepend(tmp_path / "target")
     (tmp_path / "uses_big.py").write_text("def f(xs):\n    import big\n")
-    digests = set()
+    digests, own = set(), set()
     for version in (1, 2):
-        (tmp_path / "target" / "big.py").write_text(f"VERSION = {version}\n")
+        (tmp_path / "target" / "big.py").write_text(f"def g(xs):\n    return {version}\n")
         digests.add(source_digest(import_function(f"{tmp_path}/uses_big.py:f", "reward")))
-    assert len(digests) == 1 and None not in digests
+        own.add(source_digest(import_function(f"{tmp_path}/target/big.py:g", "reward")))
+    assert (len(digests), len(own)) == (1, 2) and None not in digests
 
 
 def test_every_python_gives_the_same_digest():

@@ -17,6 +17,7 @@ import sysconfig
 from collections.abc import Iterator
 from contextlib import suppress
 from enum import Enum
+from importlib.util import find_spec
 from pathlib import Path
 from types import CodeType, FunctionType, SimpleNamespace
 
@@ -42,7 +43,7 @@ _MUTATORS = {
 def source_digest(function: object) -> str | None:
     """Of the source of a function, class or callable object, and of the code and values of the user's that it reaches.
 
-    What that code changes itself, such as a count of calls, is left out. A library's plain function has none.
+    What that code changes itself, such as a count of calls, is left out. A plain function of ours or TRL's has none.
     """
     reach = _Reach()
     reach.visit("", function)
@@ -113,6 +114,10 @@ class _Reach:
             return
         if not _is_installed(code.co_filename):
             self._visit_source(function)
+        elif (
+            not name and str(function.__module__).partition(".")[0] not in _LIBRARIES
+        ):  # the user may have installed it
+            self._read(Path(code.co_filename))
         elif name and not hasattr(function, "__wrapped__"):  # a library's helper, and no decorator or factory
             return
         for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
@@ -144,11 +149,15 @@ class _Reach:
         if file.suffix != ".py" or not file.is_file() or _is_installed(str(file)) or file in self._files:
             return
         self._files.add(file)
-        with suppress(SyntaxError):  # it is being edited
+        for imported in _imported_files(self._read(file), file):
+            self._visit_file(str(imported))
+
+    def _read(self, file: Path) -> ast.AST:
+        tree = ast.parse("")
+        with suppress(OSError, SyntaxError):  # it is being edited
             tree = ast.parse(file.read_bytes())
-            self.sources.add(repr(_outline(tree)))
-            for imported in _imported_files(tree, file):
-                self._visit_file(str(imported))
+        self.sources.add(repr(_outline(tree)))
+        return tree
 
 
 def _is_installed(path: str) -> bool:
@@ -160,7 +169,7 @@ def _is_installed(path: str) -> bool:
 @functools.cache
 def _holds_a_library(folder: Path) -> bool:
     """A clone of one that we build on, or the target of `pip install --target`."""
-    if folder.name in _LIBRARIES and (folder / "__init__.py").is_file():
+    if folder.name in _LIBRARIES and getattr(find_spec(folder.name), "origin", None) == str(folder / "__init__.py"):
         return True
     return str(folder) in sys.path and any(folder.glob("*.dist-info"))
 

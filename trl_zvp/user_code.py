@@ -43,7 +43,7 @@ def _import_file(file: Path) -> ModuleType:
     return sys.modules[name]
 
 
-def _call(factory: Callable[..., Any], arguments: str) -> Any:
+def _call(factory: Callable[..., object], arguments: str) -> Any:
     call: Any = ast.parse(f"f{arguments}", mode="eval").body
     for name in list(inspect.signature(factory).parameters)[: len(call.args)] if call.args else ():
         if is_secret(name):  # only by its name can it be kept out of what is stored

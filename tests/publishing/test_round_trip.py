@@ -180,7 +180,8 @@ def test_a_script_in_the_users_own_folder_replaces_neither_their_base_nor_their_
     with pytest.warns(ZVPWarning, match="is your own"):
         trainer = trained(".", model, ADAPTERS["lora"](), save_strategy="steps", save_steps=1)
     assert (Path("README.md").read_text(), Path("base/model.safetensors").read_bytes()) == ("Mine.", before)
-    assert [path.name for path in Path().glob("base-*")] == ["base-2"]
+    trainer.save_model("final")
+    assert [path.name for path in Path().glob("**/base*/")] in (["base", "base-2"], ["base-2", "base"])
     torch.testing.assert_close(scored("."), log_probs(trainer.model))
 
 

@@ -50,17 +50,21 @@ class Base:
         rows = read_json(config).get("text_config", read_json(config)).get("vocab_size")
         return cls(name, revision, not is_split and _differs(model, config.parent), rows)
 
-    def record(self, model: PeftModel, folder: Path, keep: bool) -> tuple[BaseRecord, str]:
-        """What to store with the adapter, and its base's place. With `keep`, a base in memory is saved in `folder`."""
-        adapter, rows = model.active_peft_config, model.config.get_text_config().vocab_size
-        if keep and self.in_memory:
-            place = _keep(model, folder.absolute())
+    def record(self, model: PeftModel) -> BaseRecord:
+        rows = model.config.get_text_config().vocab_size
+        resized_to = None if self.rows in (None, rows) else rows
+        return BaseRecord(is_local=os.path.isabs(self.name), in_memory=self.in_memory, kept=None, resized_to=resized_to)
+
+    def pin(self, model: PeftModel, keep_in: Path | None) -> tuple[BaseRecord, str]:
+        """Name the base in the adapter's config, and give its record and place. One in memory is saved in `keep_in`."""
+        adapter, record = model.active_peft_config, self.record(model)
+        if keep_in and self.in_memory:
+            place = _keep(model, keep_in.absolute())
             adapter.base_model_name_or_path, adapter.revision = str(place), None
-            return BaseRecord(is_local=True, in_memory=True, kept=place.name), str(place)
+            record["is_local"], record["kept"] = True, place.name
+            return record, str(place)
         adapter.base_model_name_or_path = self.name if self.revision else model.get_base_model().config.name_or_path
         adapter.revision = self.revision
-        record = BaseRecord(is_local=os.path.isabs(self.name), in_memory=self.in_memory, kept=None)
-        record["resized_to"] = rows if self.rows not in (None, rows) else None
         return record, self.name
 
 

@@ -131,29 +131,22 @@ class StoringHooks(ResumingHooks):
         }
         RUN.write(run, content)
 
-    def _setup(self, folder: Path) -> Setup:
-        """For the model as it is saved in `folder`. That may save an adapter's base."""
+    def _setup(self) -> Setup:
         is_quantised = getattr(self.model, "quantization_method", None) == "bitsandbytes"
         task, local = self.trained_task.record()
-        setup = Setup(
+        adapter = self.model.active_adapter if self.base else None
+        return Setup(
             update=self._update,
             state={name: getattr(self.state, name) for name in ("max_steps", "epoch", "num_train_epochs")},
             architecture=architecture_name(self.model.get_base_model() if self.base else self.model),
             dtype=str(self._frozen_dtype).removeprefix("torch."),
             quantization=self.model.config.to_dict()["quantization_config"] if is_quantised else None,
-            adapter=None,
-            base=None,
+            adapter=None if adapter == "default" else adapter,
+            base=self.base.record(self.model) if self.base else None,
             sampling=asdict(Sampling.of(vars(self.args))) | {"use_vllm": self.use_vllm},
             task=task,
             local=local,
         )
-        if self.base:
-            run = Path(self.args.output_dir)
-            place = run if folder.parent == run else folder  # checkpoints share one base
-            setup["base"], local["base"] = self.base.record(self.model, place, self.args.keep_base_model)
-            if self.model.active_adapter != "default":
-                setup["adapter"] = self.model.active_adapter
-        return setup
 
     @property
     def _frozen_dtype(self) -> torch.dtype:
@@ -175,8 +168,12 @@ class StoringHooks(ResumingHooks):
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Tensor] | None = None) -> None:
         if not self.args.should_save:  # this process may still have shards to send
             return super()._save(output_dir, state_dict)
-        folder = Path(output_dir or self.args.output_dir)
-        setup = self._setup(folder)
+        folder, run = Path(output_dir or self.args.output_dir), Path(self.args.output_dir)
+        setup = self._setup()
+        if self.base:
+            place = run if folder.parent == run else folder  # checkpoints share one base
+            keep_in = place if self.args.keep_base_model else None
+            setup["base"], setup["local"]["base"] = self.base.pin(self.model, keep_in)
         setup["behaviour"] = self._fingerprint()
         with drafting(folder) as draft, patched(self, args=contents.storable_arguments(self.args)):
             write_setup(draft, setup)
@@ -226,7 +223,7 @@ class StoringHooks(ResumingHooks):
         model_card = ModelCard.load(run / "README.md")
         card.add_training(model_card, self._facts(), self._name, without_secrets(self.args.settings_of(self.choices)))
         card.set_licence(model_card, self._licence)
-        usage.describe_use(model_card, self._setup(run), self.text_tokenizer.bos_token)
+        usage.describe_use(model_card, self._setup(), self.text_tokenizer.bos_token)
         if self.base and self.base.in_memory:
             model_card.data["base_model"] = None
         card.address(model_card, self.hub_model_id or self.args.hub_model_id, model_card.data.model_name or run.name)
