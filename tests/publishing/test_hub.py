@@ -93,6 +93,14 @@ def test_a_push_replaces_the_whole_model_and_outlasts_a_busy_server(tmp_path, hu
         push_run(tmp_path / "run", "user/model", token=TOKEN)
 
 
+def test_a_readme_of_the_users_own_is_the_card(tmp_path, hub):
+    (tmp_path / "README.md").write_text("Mine.")
+    changes = {"push_to_hub": True, "hub_token": TOKEN, "hub_model_id": "user/model", "save_strategy": "steps"}
+    (trainer := make_trainer(tmp_path, **changes)).train()
+    trainer.save_model()
+    assert (card_of(hub).text.strip(), (tmp_path / "README.md").read_text()) == ("Mine.", "Mine.")
+
+
 def test_a_missing_token_fails_before_the_model_loads(tmp_path, hub):
     with pytest.raises(InputError, match="hf auth login"):
         make_trainer(tmp_path, model="no such model", push_to_hub=True)

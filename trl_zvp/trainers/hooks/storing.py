@@ -291,6 +291,7 @@ class StoringHooks(ResumingHooks):
         self.push_in_progress = PushInProgress([*running, job])
 
     def _files(self, folder: Path) -> contents.Files:
-        model_card = ModelCard.load(folder / "README.md")
+        readme = folder / "README.md"  # a checkpoint has none if the run's is the user's own
+        model_card = ModelCard.load(readme) if readme.is_file() else card.blank()
         card.address(model_card, self.hub_model_id, model_card.data.model_name or folder.name)
         return contents.model_files(folder, model_card) | {"training_args.bin": contents.pickled_arguments(self.args)}
