@@ -11,4 +11,4 @@ tools: [examples/vault.py:lookup]
 environment_factory: examples/vault.py:Vault
 max_tool_calling_iterations: 3
 max_completion_length: 256
-max_steps: 50
+max_steps: 52

@@ -14,7 +14,7 @@ from trl_zvp.cli import main
 
 # A module may import only from its own line and those above it.
 LAYERS = """
-errors moved user_code code_digests redaction source_digest patching rounding workers
+errors user_code redaction source_digest patching rounding workers
 store
 precision
 method

@@ -123,6 +123,7 @@ class MonitoredGRPOConfig(GRPOConfig):
         "End training within this time, with the learning-rate schedule spread over it. Overrides num_train_epochs.",
     )
     keep_best: bool = setting(False, "End with the model that scored best on the held-out data, be it the start.")
+    eval_with_loss: bool = setting(True, "Run held-out responses through the model, for eval_loss and eval_entropy.")
     keep_base_model: bool = setting(True, "Save an adapter's base model in the run, if it exists only in memory.")
     vllm_engine_kwargs: dict | str | None = setting(None, "More arguments for vLLM's engine, in colocate mode.")
 

@@ -247,3 +247,10 @@ def test_a_stored_run_keeps_the_settings_that_it_began_with(tmp_path):
         json.loads((tmp_path / "again/checkpoint-2/rollout_state.json").read_text())["settings"].items()
         >= began.items()
     )
+
+
+def test_held_out_scores_need_no_loss(tmp_path):
+    extra = {"eval_dataset": prompts_dataset()}
+    full, quick = (make_trainer(tmp_path, extra=extra, eval_with_loss=each).evaluate() for each in (True, False))
+    assert "eval_loss" in full.keys() - quick.keys()
+    assert (quick["eval_acc@4"], quick["eval_reward"]) == (full["eval_acc@4"], full["eval_reward"])

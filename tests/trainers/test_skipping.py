@@ -292,4 +292,4 @@ def test_a_run_that_skips_everything_keeps_its_record_current(tmp_path):
         trainer = make_trainer(tmp_path, Script([WRONG] * 4), MonitoredGRPOTrainer, **changes)
         trainer.train(resume_from_checkpoint=steps == 2)
         record = json.loads((tmp_path / "_run.json").read_text())
-        assert (record["samples"], record["setup"]["max_steps"]) == ([], steps)
+        assert (record["samples"], record["record"]["settings"]["max_steps"]) == ([], steps)

@@ -196,6 +196,14 @@ class TrainingHooks(SamplingHooks):
         self._buffered_inputs = rebatch(self._buffered_inputs, self.args, self.path.packed, by_tokens)
         return self._buffered_inputs[self._step % self.args.steps_per_generation]
 
+    def prediction_step(
+        self, model: torch.nn.Module, inputs: Examples, *args: object, **kwargs: object
+    ) -> tuple[Any, ...]:
+        if self.args.eval_with_loss:
+            return super().prediction_step(model, inputs, *args, **kwargs)
+        self._prepare_inputs(inputs)
+        return None, None, None
+
     def _compute_loss(self, model: torch.nn.Module, inputs: Batch) -> torch.Tensor:
         share: Share | None = inputs.get("share")
         if share is None:
