@@ -23,7 +23,7 @@ STAGES = {
     "sft": stage("sft", [0.5, 0.5, 0.5, 0.5, 0.5, 1]),
     "final": stage("final", [1, 0.25, 0.75, 0.25, 1, 1]),
 }
-PROBLEMS = {"prompts": [f"Ticket {row}" for row in range(6)], "solutions": None, "stages": STAGES}
+PROBLEMS = {"prompts": [f"Ticket {row}" for row in range(6)], "solutions": None, "sampling": {}, "stages": STAGES}
 
 
 def test_the_page_opens_with_the_gain_and_shows_the_stages(tmp_path, monkeypatch, capsys):

@@ -119,6 +119,7 @@ def _size_for_cpu(draft: Draft, shape: Shape) -> int:
         gradient_accumulation_steps=responses // micro_batch,
         bf16=False,
         activation_checkpointing=False,
+        dataloader_pin_memory=False,
         merge_adapter_for_sampling=True,
     )
     tokens = responses * (draft.settings["max_completion_length"] + shape.prompt / group)

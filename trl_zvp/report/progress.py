@@ -7,6 +7,7 @@ from typing import NamedTuple
 from trl_zvp.method.classifier import correctness_columns
 from trl_zvp.method.gains import Gain, show
 from trl_zvp.report.runs import Run
+from trl_zvp.store.sampling import Sampling
 
 _MOST_CHANGES = 3  # in each direction
 _STAGES = {"start": "starting model", "sft": "after the supervised stage", "final": "after RL"}
@@ -37,7 +38,7 @@ def result(run: Run) -> str | None:
     """A sentence on the run's held-out scores from training, if it has any."""
     if gain := total_gain(run):
         caveat = " These problems also chose the checkpoint, which flatters it a little." if run.keeps_best else ""
-        return f"{gain}{caveat}"
+        return f"{gain}{caveat} Sampling: {Sampling.of(run.problems['sampling'])}."
     # A run of an earlier release has only the means in its logs.
     scored = [log for log in run.logs if log.get("eval_accuracy") is not None]
     if not scored:
