@@ -190,6 +190,9 @@ def _precision_for_device(settings: dict[str, Any]) -> dict[str, object]:
         changes = {"bf16": False, "fp16": dtype == "float16"}
     if settings["dtype"] in ("bfloat16", "auto"):  # TRL computes 4-bit layers in this type too
         changes["dtype"] = dtype
+    loading = settings["model_init_kwargs"]
+    if isinstance(loading, dict) and loading.get("dtype") in ("bfloat16", "auto"):
+        changes["model_init_kwargs"] = loading | {"dtype": dtype}
     if changes and has_gpu:
         logger.info("This GPU has no bf16 hardware, so the run uses %s. The flag --bf16 true emulates bf16.", dtype)
     return changes

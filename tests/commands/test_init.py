@@ -58,6 +58,19 @@ def test_no_file_is_replaced_and_a_fault_leaves_none(model_dir, capsys):
         assert f"{name} exists" in capsys.readouterr().err
 
 
+def test_recorded_conversations_are_graded_by_their_last_turn(model_dir):
+    rows = [
+        {"messages": [{"role": "user", "content": str(n)}, {"role": "assistant", "content": "Yes"}]} for n in range(8)
+    ]
+    recipe = init(model_dir, rows)
+    assert (recipe["max_completion_length"], "answer_column" in recipe) == (16, False)
+
+
+def test_a_reward_of_ones_own_gets_room_to_reason(model_dir):
+    assert init(model_dir, SUMS, "--reward_funcs", "last_number_reward")["max_completion_length"] == 128
+    assert not Path("recipe_reward.py").exists()
+
+
 def test_a_test_split_is_used_where_there_is_one(model_dir):
     DatasetDict(train=Dataset.from_list(SUMS[8:]), test=Dataset.from_list(SUMS[:8])).save_to_disk("saved")
     recipe = init(model_dir, [], "--dataset_name", "saved")

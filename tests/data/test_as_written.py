@@ -128,3 +128,12 @@ def test_a_comma_in_a_semicolon_table_stops(tmp_path, gold):
 def test_a_space_after_the_separator_is_as_in_the_header(tmp_path, text, answer):
     (tmp_path / "p.csv").write_text(text)
     assert load_problems(tmp_path / "p.csv", math_answers=False)[0]["solution"] == answer
+
+
+def test_a_subset_of_mended_rows_keeps_its_values(tmp_path):
+    data = load_problems(write(tmp_path, "extra", VALUES), max_problems=8, damaged_latex="mend")
+    assert len(data) == 8 and all(row["extra"] in VALUES for row in data)
+    alone = Dataset.from_dict({"problem": ["Find \frac12."]})
+    assert (
+        load_problems(alone, template="raw", math_answers=False, damaged_latex="mend")[0]["prompt"] == r"Find \frac12."
+    )

@@ -53,7 +53,7 @@ def init(flags: Sequence[str], output: str = "recipe.yaml") -> None:
     # The reward file isn't written until all is checked. Any reward that needs no column stands in for it.
     stand_in = {"reward_funcs": ["think_answer_reward"]} if reward_file else {}
     assembly = Assembly(parse_recipe(flags, _PROG, _chosen(draft) | stand_in, training=False))
-    size_training(draft, _measure(draft, assembly), device)
+    size_training(draft, _measure(draft, assembly, bool(reward_file)), device)
     parse_recipe(flags, _PROG, _chosen(draft))  # the flags may not go with the choices
 
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -64,7 +64,7 @@ def init(flags: Sequence[str], output: str = "recipe.yaml") -> None:
     print(f"\n{text}\nWrote {path}.")
     if reward_file:
         how = "compares each response with the answer. Edit it to suit your task"
-        if "answer_column" not in draft.settings:
+        if "solution" not in assembly.train_dataset.column_names:
             how = "you must edit, since the data has no answer column to compare responses with"
         print(f"Wrote {reward_file}, which {how}.")
     print(f"Next: trl-zvp probe --config {shlex.quote(output)}")
@@ -116,11 +116,11 @@ def _choose_reward(draft: Draft, recipe: Recipe, problems: Problems, file: Path)
     _require_new(file)
     columns = [name.removeprefix("original_") for name in problems.extras.column_names]
     likely = [name for wanted in _ANSWER_NAMES for name in same_names(columns, wanted)]
-    answers = problems.answer_column or next(iter(likely), recipe.args.sft_column)
+    answers = next(iter(likely), recipe.args.sft_column)
     draft.add(
         "The reward says which responses are right. Edit it to suit your task.",
         reward_funcs=[f"{file}:correctness"],
-        **({"answer_column": answers} if answers else {}),
+        **({"answer_column": answers} if answers and not problems.answer_column else {}),
     )
     return file
 
@@ -143,7 +143,7 @@ def _has_test_split(recipe: Recipe) -> bool:
     return answers is None or not all(map(is_blank, answers))
 
 
-def _measure(draft: Draft, assembly: Assembly) -> Shape:
+def _measure(draft: Draft, assembly: Assembly, wants_answer_alone: bool) -> Shape:
     """The sizes of the model and the task. It adds the sections on thinking and on worked responses."""
     data, tokenizer, is_math = assembly.train_dataset, assembly.tokenizer, assembly.task.is_math
     chat_template = "" if isinstance(data[0]["prompt"], str) else str(tokenizer.chat_template)
@@ -160,7 +160,8 @@ def _measure(draft: Draft, assembly: Assembly) -> Shape:
         column = likely_worked_column(data, is_math)
         draft.add(f"{comment}\nsft_column: {column or 'NAME_OF_THEIR_COLUMN'}")
     response = None
-    if column and not is_math:  # in mathematics a model often needs more words than a reference solution
+    # Otherwise the model may need to reason at more length than anything in the data.
+    if column and not is_math and (wants_answer_alone or "sft_column" in draft.given):
         examples = heapq.nlargest(100, filter(None, worked_responses(data, column)), key=len)
         response = 2 * max(len(tokenizer.encode(text, verbose=False)) for text in examples) + 8
 

@@ -167,7 +167,9 @@ def read_problems(
         source, own_split, ["train"] if held_out else default_splits, config_name, problem_column, fields
     )
     data = with_images(opened.data, name)
-    if damaged_latex == "mend" or (damaged_latex is None and hub_source(name)):  # we know that those sets are LaTeX
+    if damaged_latex is None and hub_source(name):  # we know that those sets are LaTeX
+        damaged_latex = "mend"
+    if damaged_latex == "mend":
         data = mend_damage(data, name)
     if deduplicate is None:
         deduplicate = (hub_source(name) or [name])[0] == ORIGINAL_DAPO
@@ -181,7 +183,7 @@ def read_problems(
         content = read_placed_content(data, name, answer_column, math_answers, placed, texts)
     else:
         raise nothing_to_fill(fields, data.column_names)
-    if damaged_latex != "keep":
+    if damaged_latex is None:
         refuse_damage(name, [*content.parts, *filter(None, [content.answers])])
     problems, solutions = content.problems.cells, solutions_of(content, math_answers)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple, cast
 
 from trl_zvp.choices import CHOICES
 from trl_zvp.report.runs import Run
-from trl_zvp.report.verdicts import Comparison, ComparisonPlan, RunScore, compare_methods
+from trl_zvp.report.verdicts import Comparison, ComparisonPlan, Metric, RunScore, compare_methods
 from trl_zvp.store.files import PLAN, SCORE
 from trl_zvp.store.record import RunRecord
 from trl_zvp.store.sample_log import evaluation_settings
@@ -134,11 +134,11 @@ def _from_logs(run: Run) -> _Measured | None:
 _MEASURES = {"compare": _from_compare, "eval": _from_eval, "logs": _from_logs}
 
 
-def held_out_scores(run: Run, comparison: Comparison | None) -> tuple[dict[str, float], str]:
+def held_out_scores(run: Run, comparison: Comparison | None) -> tuple[dict[str, float | None], str]:
     """The score of a run that the verdict went by, or else its latest, and how that was sampled."""
     for kind in [comparison["source"]] if comparison else _MEASURES:
         if (found := _MEASURES[kind](run)) and "failed" not in (score := found.score):
-            own = "reward" if score["accuracy"] is None else "accuracy"
+            own: Metric = "reward" if score["accuracy"] is None else "accuracy"
             metric = comparison["metric"] if comparison else own
             return {metric: score[metric]}, score.get("sampling", "")
     return {}, ""
