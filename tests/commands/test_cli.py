@@ -121,14 +121,19 @@ def test_probe_gives_the_shares_and_changes_nothing(tmp_path):
 def test_probe_says_what_to_mend(tmp_path, model_dir, problem_file, capsys):
     assert main(["probe", *flags(tmp_path, model_dir, problem_file, max_eval_problems=5)]) == 0
     printed = " ".join(capsys.readouterr().out.split())
-    for text in ("On 5 problems", "all-wrong groups 100.0%", "Raise max_completion_length", "No response was right"):
+    for text in (
+        "On 5 problems",
+        "all-wrong groups 100.0%",
+        "Raise max_completion_length",
+        "Next: trl-zvp probe --output_dir",
+    ):
         assert text in printed
 
 
 def test_demo(tmp_path, model_dir, capsys):
     assert main(["demo", "--output_dir", str(tmp_path), "--model_name_or_path", model_dir, "--max_steps", "2"]) == 0
     printed = capsys.readouterr().out
-    for text in ("step   2/2", "accuracy before", "accuracy after", "GRPO would have wasted"):
+    for text in ("Next: trl-zvp init", "accuracy before", "accuracy after", "GRPO would have wasted"):
         assert text in printed
     assert not torch.equal(load_file(tmp_path / "model.safetensors")["lm_head.weight"], tiny_model().lm_head.weight)
 

@@ -1,6 +1,7 @@
 """What the report says of one run, from folders that are written by hand."""
 
 import json
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from trl_zvp.report import page, progress
 from trl_zvp.report.plots import figures
 from trl_zvp.report.runs import Run
 from trl_zvp.store.files import HELD_OUT
+from trl_zvp.store.sampling import Sampling
 
 
 def stage(name, scores):
@@ -23,7 +25,12 @@ STAGES = {
     "sft": stage("sft", [0.5, 0.5, 0.5, 0.5, 0.5, 1]),
     "final": stage("final", [1, 0.25, 0.75, 0.25, 1, 1]),
 }
-PROBLEMS = {"prompts": [f"Ticket {row}" for row in range(6)], "solutions": None, "sampling": {}, "stages": STAGES}
+PROBLEMS = {
+    "prompts": [f"Ticket {row}" for row in range(6)],
+    "solutions": None,
+    "sampling": asdict(Sampling()),
+    "stages": STAGES,
+}
 
 
 def test_the_page_opens_with_the_gain_and_shows_the_stages(tmp_path, monkeypatch, capsys):

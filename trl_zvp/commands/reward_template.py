@@ -3,7 +3,7 @@
 import json
 import unicodedata
 
-from trl_zvp import InputError
+from trl_zvp.errors import InputError
 
 
 def correctness(completions: list, solution: list | None = None, **columns: object) -> list[float | None]:
