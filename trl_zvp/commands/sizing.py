@@ -90,6 +90,7 @@ def size_training(draft: Draft, shape: Shape, device: Device) -> None:
         "`trl-zvp tune` searches for a better learning rate. To train on, raise max_steps and run `train` again.",
         learning_rate=rate if is_lora else 1e-6,
         **length,
+        eval_with_loss=False,
         logging_steps=1,
         save_steps=20,
         save_total_limit=2,
@@ -123,7 +124,7 @@ def _size_for_cpu(draft: Draft, shape: Shape) -> int:
         merge_adapter_for_sampling=True,
     )
     tokens = responses * (draft.settings["max_completion_length"] + shape.prompt / group)
-    return min(max(round(_CPU_WORK / (shape.parameters * tokens)), 4), 40)
+    return min(max(round(_CPU_WORK / (shape.parameters * tokens)), 4), 20)
 
 
 def _size_for_gpu(draft: Draft, shape: Shape, device: Device, memory: int) -> None:
