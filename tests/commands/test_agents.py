@@ -14,7 +14,6 @@ from tests.agents import act_as_an_agent, agent_tokenizer, save_agent
 from tests.evaluation.test_evaluate import samples
 from tests.support import ROOT, make_trainer, relative_error, weight_change
 from trl_zvp import DynamicSamplingTrainer
-from trl_zvp.choices import METHODS
 from trl_zvp.cli import main
 
 
@@ -32,8 +31,8 @@ def recipe(tmp_path, monkeypatch):
     return ["--config", "small.yaml"]
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_every_method_trains_and_its_run_is_evaluated(recipe, method, monkeypatch, capsys):
+@pytest.mark.parametrize("method", ["zvp", "grpo", "ds", "greso"])
+def test_each_trainer_trains_and_its_run_is_evaluated(recipe, method, monkeypatch, capsys):
     assert main(["train", *recipe, "--method", method]) == 0
     logs = json.loads(Path("runs/vault/trainer_state.json").read_text())["log_history"]
     assert logs[1]["grad_norm"] > 0 and logs[1]["tools/failure_frequency"] == 0 and logs[-1]["eval_acc@2"] == 0.25
@@ -45,6 +44,7 @@ def test_every_method_trains_and_its_run_is_evaluated(recipe, method, monkeypatc
 
 
 def test_probe_eval_and_compare(recipe, started, capsys):
+    started.patch(act_as_an_agent)
     assert main(["probe", *recipe]) == main(["eval", *recipe, "--sampling", "training"]) == 0
     assert "Sampling: 2 samples a problem, temperature 1.0, top_p 1.0, at most 256" in capsys.readouterr().out
     assert json.loads(Path("runs/vault/eval-start/results.json").read_text())["mean"]["acc@2"] == 0.25

@@ -167,7 +167,9 @@ def test_vllm_against_a_stand_in(tmp_path, model_dir, problem_file, monkeypatch)
             return [SimpleNamespace(outputs=[answer])] * len(prompts)
 
     started, asked, vllm = {}, [], ModuleType("vllm")
-    vars(vllm).update(LLM=LLM, SamplingParams=dict, __spec__=importlib.machinery.ModuleSpec("vllm", None))
+    vars(vllm).update(
+        LLM=LLM, __version__="0.32.0", SamplingParams=dict, __spec__=importlib.machinery.ModuleSpec("vllm", None)
+    )
     monkeypatch.setitem(sys.modules, "vllm", vllm)
     monkeypatch.setitem(sys.modules, "vllm.lora.request", SimpleNamespace(LoRARequest=lambda *parts: parts))
     config = LoraConfig(r=4, target_modules=["q_proj", "v_proj"], rank_pattern={"v_proj": 24})
@@ -184,6 +186,9 @@ def test_vllm_against_a_stand_in(tmp_path, model_dir, problem_file, monkeypatch)
     )
     assert asked == [(str(tmp_path), 6, 0.7, [EOS])] * 16
     assert (results["mean"]["acc@2"], results["details"]["sums"]["cut_off"]) == (1 / 8, 1)
+    vllm.__version__ = "0.23.0"
+    with pytest.raises(InputError, match="ignore the adapter's rank_pattern"):
+        evaluate_model(tmp_path, problem_file, use_vllm=True, output_dir=tmp_path / "old", **SMALL)
 
 
 def test_continuous_batching_leaves_evaluation_an_evaluation(tmp_path):

@@ -13,7 +13,7 @@ from examples.vault import Vault, lookup
 from tests.agents import act_as_an_agent, agent_tokenizer, save_agent
 from tests.evaluation.test_evaluate import samples
 from tests.support import TOKENIZER, make_trainer, settings, step_logs, tiny_model, weight_change
-from trl_zvp import InputError, ZVPConfig, ZVPTrainer, compare, evaluate_model, probe_model
+from trl_zvp import InputError, ZVPConfig, ZVPTrainer, evaluate_model, probe_model
 from trl_zvp.cli import main
 
 OWNERS = ["ada", "bo", "cy", "di"]
@@ -82,7 +82,7 @@ def arguments_seen(call):
 
 
 @pytest.mark.parametrize("name", TASKS)
-def test_the_same_arguments_and_scores_everywhere(tmp_path, monkeypatch, started, name):
+def test_the_same_arguments_and_scores_everywhere(tmp_path, monkeypatch, name):
     rows, given, changes = TASKS[name]
     monkeypatch.chdir(tmp_path)
     save_agent("model")
@@ -109,18 +109,17 @@ def test_the_same_arguments_and_scores_everywhere(tmp_path, monkeypatch, started
     results, in_eval = arguments_seen(lambda: evaluate_model("run", "rows.jsonl", sampling="training"))
     probe, in_probe = arguments_seen(lambda: probe_model("model", data, args=trainer.args, **given))
     _, in_rounds = arguments_seen(build("rounds", tied_groups="fill", fill_after_rounds=1).train)
-    comparison, in_compare = arguments_seen(lambda: compare(build, ["grpo"], 1, "compared"))
+    _, in_compare = arguments_seen(lambda: trainer.sample_groups(data))  # as compare and tune score
 
     assert len(in_training) == 16
-    assert in_training == in_evaluation == in_eval == in_probe == in_rounds == sorted(in_compare[::4])
-    scores = [comparison["start"], comparison["methods"]["grpo"]["scores"]["0"]]
+    assert in_training == in_evaluation == in_eval == in_probe == in_rounds == in_compare
     if name in ("graded", "reward model"):
-        scores += [results["mean"]["reward"], metrics[f"eval_rewards/{changes['zvp_correctness_reward']}/mean"]]
+        scores = [results["mean"]["reward"], metrics[f"eval_rewards/{changes['zvp_correctness_reward']}/mean"]]
     else:
-        scores += [results["mean"]["acc@4"], metrics["eval_acc@4"]]
+        scores = [results["mean"]["acc@4"], metrics["eval_acc@4"]]
         assert results["mean"]["pass@2"] == pytest.approx(metrics["eval_pass@2"])
         assert probe.accuracy == step_logs(trainer)[0]["accuracy"] == metrics["eval_accuracy"] == scores[0]
-    assert scores == pytest.approx([scores[0]] * 4)
+    assert scores[0] == pytest.approx(scores[1])
 
     expected = {
         "some None": (1 / 2 + 1 / 3 + 1 / 2) / 3,

@@ -5,12 +5,14 @@ import torch
 from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer
 
-from tests.heads.test_packing import MODELS, linear_rows, with_lora
+from tests.heads.families import PACKED, PADDED
+from tests.heads.test_packing import with_lora
 from tests.support import make_trainer, tiny_model
 
 PROMPTS = [prompt for prompt in ("Hi?", "A longer prompt?", "Hi!") for _ in range(4)]
 # Many end tokens, so that responses end at different times.
 ENDINGS = {"eos_token_id": list(range(1, 15))}
+MODELS = PACKED | {name: model for name, (model, _) in PADDED.items()}
 
 
 def sample(folder, model, *classes, **changes):
@@ -18,7 +20,8 @@ def sample(folder, model, *classes, **changes):
     changes["generation_kwargs"] = ENDINGS | changes.get("generation_kwargs", {})
     trainer = make_trainer(folder, None, *classes, model=model, extra=extra, **changes)
     trainer.model.train()
-    rows = linear_rows(trainer)
+    rows = []
+    trainer.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: rows.append(ids[0].numel()))
     return trainer._generate(PROMPTS)[1], rows
 
 

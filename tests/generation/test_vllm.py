@@ -11,7 +11,7 @@ import pytest
 import torch
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from tests.heads.test_packing import with_lora
 from tests.reference import reference_change, score
@@ -117,6 +117,18 @@ def test_the_engine_gets_the_whole_adapter_and_the_base_stays(tmp_path, dtype, d
         trainer = make_trainer(tmp_path, model=model, **VLLM)
         trainer.vllm_generation.sync_weights()
     assert 0.9 < kept(trainer.vllm_generation.llm.model.model.layers[0].mlp.down_proj.weight) < 1.1
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_quantised_base_reaches_the_engine_dequantised(tmp_path):
+    tiny_model().save_pretrained(tmp_path)
+    base = AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=BitsAndBytesConfig(load_in_4bit=True))
+    model = get_peft_model(base, LoraConfig(target_modules=["down_proj"], init_lora_weights=False))
+    before, ids = copy.deepcopy(model.state_dict()), torch.tensor([[5, 6, 7]])
+    with vllm_stand_in():
+        trainer = make_trainer(tmp_path, model=model, **VLLM)
+        trainer.vllm_generation.sync_weights()
+    torch.testing.assert_close(trainer.vllm_generation.llm.model(ids).logits, model(ids).logits, atol=1e-3, rtol=0)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 

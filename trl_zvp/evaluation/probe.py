@@ -10,7 +10,7 @@ import tempfile
 import textwrap
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from datasets import Dataset
@@ -21,6 +21,7 @@ from trl_zvp.data.columns import likely_worked_column
 from trl_zvp.data.templates import infer_template
 from trl_zvp.errors import InputError, require_count
 from trl_zvp.evaluation.advice import advise
+from trl_zvp.evaluation.config import Function
 from trl_zvp.evaluation.scorer import named_rewards
 from trl_zvp.generation.prompts import as_text
 from trl_zvp.grading.reward import math_reward
@@ -99,14 +100,14 @@ class ProbeResult:
 def probe_model(
     model: str | torch.nn.Module,
     train_dataset: Dataset,
-    reward_funcs: Any = math_reward,
+    reward_funcs: Function | list[Function] = math_reward,
     args: GRPOConfig | None = None,
     *,
     max_problems: int = PROBLEMS,
     pass_rates: str | os.PathLike[str] | None = None,
     flags: str | None = None,
     task: Task | None = None,
-    **trainer_arguments: Any,
+    **trainer_arguments: object,
 ) -> ProbeResult:
     """Sample and grade one group for each of `max_problems` random prompts. Nothing is trained.
 

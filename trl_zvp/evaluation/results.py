@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from statistics import fmean
-from typing import Any
 
 from rich.console import Console
 from rich.table import Table
@@ -11,28 +10,27 @@ from rich.text import Text
 from trl_zvp.errors import InputError
 from trl_zvp.method.rollouts import Rollouts
 from trl_zvp.method.scores import Estimate, counting_repeats_once, estimate_mean, estimate_share, problem_scores, tally
+from trl_zvp.store.files import Record
 from trl_zvp.store.sampling import Sampling
 
-Samples = Mapping[int, list[dict[str, Any]]]  # by problem
+Samples = Mapping[int, list[Record]]  # by problem
 
 
-def scores_by_problem(details: dict[str, Any], k: int) -> dict[str, list[float]]:
+def scores_by_problem(details: Record, k: int) -> dict[str, list[float]]:
     """Each metric's value for each problem of a benchmark."""
     if "right" not in details:
         return {"reward": details["mean_rewards"]}
     return problem_scores(details["right"], k, details.get("graded"))
 
 
-def estimate(metric: str, benchmarks: list[dict[str, Any]], k: int) -> Estimate:
+def estimate(metric: str, benchmarks: list[Record], k: int) -> Estimate:
     """The mean over the benchmarks with these `details`."""
     scores = [scores_by_problem(details, k)[metric] for details in benchmarks]
     kind = estimate_mean if metric == "reward" else estimate_share
     return counting_repeats_once(kind, scores, [details.get("distinct") for details in benchmarks])
 
 
-def summarise(
-    samples: Mapping[str, Samples], judged: Rollouts, records: Mapping[str, Any], binary: bool
-) -> dict[str, Any]:
+def summarise(samples: Mapping[str, Samples], judged: Rollouts, records: Mapping[str, Record], binary: bool) -> Record:
     """Scores and 95% intervals for each benchmark. `judged` has the groups of all of them, in order."""
     details, k, first = {}, judged.right.size(1), 0
     for name, problems in samples.items():
@@ -53,7 +51,7 @@ def summarise(
     }
 
 
-def _details(name: str, problems: Samples, judged: Rollouts, record: dict[str, Any], binary: bool) -> dict[str, Any]:
+def _details(name: str, problems: Samples, judged: Rollouts, record: Record, binary: bool) -> Record:
     counts, rows = tally(judged), list(problems)
     ungraded, responses = int((~judged.correctness.isfinite()).sum()), judged.correctness.numel()
     if ungraded > responses / 2:
@@ -63,7 +61,7 @@ def _details(name: str, problems: Samples, judged: Rollouts, record: dict[str, A
         )
     graded = [rows[place] for place in counts["places"]]
     everything = [sample for group in problems.values() for sample in group]
-    details: dict[str, Any] = {key: counts[key] for key in (("right", "graded") if binary else ("mean_rewards",))}
+    details: Record = {key: counts[key] for key in (("right", "graded") if binary else ("mean_rewards",))}
     if binary:
         details["undecided"] = int(((judged.verdicts == 0) & judged.correctness.isfinite()).sum())
     if "tool_calls" in everything[0]:
@@ -84,7 +82,7 @@ def _details(name: str, problems: Samples, judged: Rollouts, record: dict[str, A
     }
 
 
-def print_results(results: dict[str, Any]) -> None:
+def print_results(results: Record) -> None:
     """Show Acc@K and Pass@K in percent, or the mean reward, with their intervals."""
     k = results["settings"]["num_samples"]
     metrics = ["reward"] if "reward" in results["mean"] else [f"acc@{k}", f"pass@{k}"]

@@ -44,7 +44,7 @@ def merged_weight(layer: lora.LoraLayer, name: str, dtype: torch.dtype, adapters
         if adapter in layer.lora_variant:  # such as DoRA
             total = layer.lora_variant[adapter].merge_safe(layer, adapter, total)
         elif adapter in layer.lora_A or adapter in layer.lora_embedding_A:
-            total += layer.get_delta_weight(adapter)
+            total = total + layer.get_delta_weight(adapter)
     return round_stochastically(total.full_tensor() if isinstance(total, DTensor) else total, dtype, name)
 
 

@@ -58,12 +58,13 @@ class CacheBudget:
     def of(cls, config: PreTrainedConfig, itemsize: int, free: int, drops_rows: bool = True) -> Self:
         """A fifth of the `free` bytes is left for what the estimate misses."""
         config = config.get_text_config()
-        width, layers = getattr(config, "hidden_size", 1), getattr(config, "num_hidden_layers", 1)
-        heads = getattr(config, "num_attention_heads", 1)
-        key_heads = getattr(config, "num_key_value_heads", None) or heads
-        head_size = getattr(config, "head_dim", None) or width // heads
-        # Attention may copy one layer's keys and values for every head.
-        per_token = 2 * (layers * key_heads + heads) * head_size * itemsize
+        width, cached, copied = getattr(config, "hidden_size", 1), 0, 0
+        for layer in config.per_layer_config if hasattr(config, "num_hidden_layers") else [config]:
+            heads = getattr(layer, "num_attention_heads", 1)
+            head_size = getattr(layer, "head_dim", None) or width // heads
+            cached += (getattr(layer, "num_key_value_heads", None) or heads) * head_size
+            copied = max(copied, heads * head_size)  # attention may copy one layer's keys and values for every head
+        per_token = 2 * (cached + copied) * itemsize
         return cls(int(0.8 * free), per_token, 16 * width * itemsize, 32 * config.vocab_size, drops_rows)
 
     def is_full(self, rows: int, cached: int, width: int) -> bool:

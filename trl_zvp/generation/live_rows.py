@@ -55,8 +55,13 @@ class LiveRows:
                 return None
             rows = self.cached
             self._spread = ids.new_zeros(len(ids)).scatter(0, rows, torch.arange(len(rows), device=ids.device))
-        per_row = {name: x for name, x in kwargs.items() if torch.is_tensor(x) and x.ndim > 1 and len(x) == len(ids)}
-        return args, kwargs | {name: x[rows] for name, x in per_row.items()}
+        narrowed = {
+            name: x[rows] for name, x in kwargs.items() if torch.is_tensor(x) and x.ndim > 1 and len(x) == len(ids)
+        }
+        positions = kwargs.get("position_ids")
+        if positions is not None and positions.ndim == 3:  # a vision-language model has several for each token
+            narrowed["position_ids"] = positions[:, rows]
+        return args, kwargs | narrowed
 
     def widen(self, model: nn.Module, args: tuple[Tensor, ...], output: CausalLMOutputWithPast) -> None:
         if self._spread is not None and self._cache is not None:

@@ -4,6 +4,7 @@ import os
 import random
 from importlib.util import find_spec
 
+from packaging.version import Version
 from peft import PeftConfig
 
 from trl_zvp.errors import InputError
@@ -32,9 +33,13 @@ class VLLMEngine:
             model.load(dtype="auto", device_map="cpu")  # only to check that this is the base that it trained on
         # A forked worker fails if the caller has used CUDA, and a spawned one would run an unguarded script again.
         os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
-        from vllm import LLM
+        from vllm import LLM, __version__
         from vllm.lora.request import LoRARequest
 
+        if config and (config.rank_pattern or config.alpha_pattern) and Version(__version__) < Version("0.32"):
+            raise InputError(
+                f"vLLM {__version__} would ignore the adapter's rank_pattern and alpha_pattern. Upgrade it."
+            )
         self._adapter = None
         self._options = {name: getattr(sampling, name) for name in ("temperature", "top_p", "top_k")}
         self._options |= {"min_p": sampling.min_p or 0.0, "repetition_penalty": sampling.repetition_penalty}

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 from peft import PeftModel
 from peft.tuners.lora import LoraLayer
+from peft.utils.integrations import dequantize_bnb_weight
 from torch import Tensor
 
 from trl_zvp.generation.adapters import adapted_weight, merged_weight
@@ -24,21 +25,19 @@ _LAUNCH_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_
 def with_adapter_merged(model: PeftModel, trl_weights: Callable[[], Weights], dtype: torch.dtype) -> Weights:
     """TRL gathers and names the weights. It would round the adapter away, and before 1.20 change the base as well."""
     layers = {adapted_weight(layer): layer for layer in model.modules() if isinstance(layer, LoraLayer)}
-    adapted = {
-        _engine_name(name): (layers[weight], list(layers[weight].active_adapters))
-        for name, weight in model.get_base_model().named_parameters()
-        if weight in layers
-    }
+    own = {_engine_name(name): weight for name, weight in model.get_base_model().named_parameters()}
+    due = {name: list(layers[weight].active_adapters) for name, weight in own.items() if weight in layers}
     with ExitStack() as stack:
         stack.enter_context(patched(model, merge_adapter=lambda: None, unmerge_adapter=lambda: None))
         for layer in layers.values():
             stack.enter_context(patched(layer, _active_adapter=[]))
         for name, weight in trl_weights():
-            if name in adapted:
-                layer, adapters = adapted.pop(name)
-                weight = merged_weight(layer, name, dtype, adapters).to(weight.device)
+            if name in due:
+                weight = merged_weight(layers[own[name]], name, dtype, due.pop(name)).to(weight.device)
+            elif weight.dtype != dtype and hasattr(own.get(name), "quant_state"):  # TRL 1.16 sends it quantised
+                weight = dequantize_bnb_weight(own[name]).to(dtype)
             yield name, weight
-    assert not adapted, f"TRL sent no weight named {next(iter(adapted))} to vLLM"
+    assert not due, f"TRL sent no weight named {next(iter(due))} to vLLM"
 
 
 def _engine_name(name: str) -> str:

@@ -81,7 +81,7 @@ def estimate_mean(strata: Sequence[Sequence[float]]) -> Estimate:
 def counting_repeats_once(
     estimate: Callable[[Sequence[Sequence[float]]], Estimate],
     strata: Sequence[Sequence[float]],
-    problems: Sequence[Any],
+    problems: Sequence[Sequence[int] | None],
 ) -> Estimate:
     """The mean of all scores, with the interval over distinct ids. `problems` has each stratum's ids, or `None`."""
     distinct = []

@@ -1,15 +1,14 @@
 """Refuse data that a trainer would fail on later."""
 
-from typing import Any
-
 import torch
 from datasets import Dataset
+from trl import GRPOTrainer
 
 from trl_zvp.data.context import context_size, require_fit
 from trl_zvp.grading.calls import require_columns
 
 
-def require_fitting_data(trainer: Any, source: str, data: Any) -> None:
+def require_fitting_data(trainer: GRPOTrainer, source: str, data: object) -> None:
     """Before the first rollout: the columns that the rewards need, and prompts that fit the model."""
     if isinstance(data, dict):
         for name, part in data.items():

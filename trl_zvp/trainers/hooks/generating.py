@@ -44,7 +44,7 @@ class GenerationHooks(GRPOTrainer):
     context: int | None = None
     engine: Callable[[Tokens, Limits], Tokens] | None = None
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         self._launch_variables = vllm_training.unset_launch_variables()
         start = functools.partial(self._start_vllm, getattr(vllm_generation, "LLM", None))
         with patched(vllm_generation, LLM=start):  # TRL has no setting for the engine's arguments
@@ -177,7 +177,7 @@ class GenerationHooks(GRPOTrainer):
         return [self.reasoning.message(response, opens_think(self.reasoning.with_special_tokens(prompt)))]
 
     def _generate_single_turn(
-        self, prompt_ids: Tokens, images: _Images, multimodal_fields: _Fields, *args: Any, **kwargs: Any
+        self, prompt_ids: Tokens, images: _Images, multimodal_fields: _Fields, *args: object, **kwargs: object
     ) -> tuple[Any, ...]:
         limits = self._limits()
         trl_turn = super()._generate_single_turn
@@ -192,7 +192,7 @@ class GenerationHooks(GRPOTrainer):
                 self._enter_trl_engine(stack, limits)
                 responses, *per_token = trl_turn(prompt_ids, images, multimodal_fields, *args, **kwargs)
             else:
-                has_images = any(images or ()) or kwargs.get("has_tool_images", False)
+                has_images = any(images or ()) or bool(kwargs.get("has_tool_images"))
 
                 def generate(prompts: Tokens, steps: int) -> Tokens:
                     # For text alone, a processor adds only token types, which are all 0.

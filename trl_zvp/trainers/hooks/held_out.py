@@ -67,7 +67,9 @@ class HeldOutHooks(TrainingHooks):
         """TRL shuffles the rows. As a list, that order is the same in every evaluation, and can be read again."""
         return list(super()._get_eval_sampler(eval_dataset))
 
-    def _get_per_token_logps_and_entropies(self, model: torch.nn.Module, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    def _get_per_token_logps_and_entropies(
+        self, model: torch.nn.Module, *args: object, **kwargs: object
+    ) -> tuple[Any, ...]:
         if not self.model.training and len(args) < 4:  # TRL would run the loss on all that was sampled at once
             kwargs["batch_size"] = kwargs.get("batch_size") or self.args.per_device_eval_batch_size
         return super()._get_per_token_logps_and_entropies(model, *args, **kwargs)

@@ -9,10 +9,10 @@ from trl_zvp.method.rollouts import Episode
 class _Whole(NamedTuple):
     """A value that describes a batch and no single response: `None`, an empty list, a setting."""
 
-    value: Any
+    value: object
 
 
-def take_row(value: Any, row: int) -> Any:
+def take_row(value: object, row: int) -> object:
     """One response's part of a value."""
     if isinstance(value, dict):
         return {key: take_row(item, row) for key, item in value.items()}

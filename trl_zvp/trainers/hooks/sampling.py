@@ -53,7 +53,7 @@ class _Sampled(Exception):
 class SamplingHooks(GenerationHooks):
     """`GRPOTrainer` as far as judged groups. Its `args` are a `MonitoredGRPOConfig`."""
 
-    def __init__(self, model: str | torch.nn.Module, reward_funcs: Any, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, model: str | torch.nn.Module, reward_funcs: object, *args: object, **kwargs: object) -> None:
         # TRL adds to the list of rewards, which may be the next trainer's too.
         super().__init__(model, list(reward_funcs) if isinstance(reward_funcs, list) else reward_funcs, *args, **kwargs)
         if hasattr(self, "async_loop"):  # a reward's semaphore or client is tied to the first loop that it meets
@@ -61,7 +61,7 @@ class SamplingHooks(GenerationHooks):
         self.classifier = GroupClassifier(self.reward_func_names, self.reward_weights, self.args)
 
     @classmethod
-    def for_scoring(cls, model: torch.nn.Module, args: GRPOConfig, **arguments: Any) -> Self:
+    def for_scoring(cls, model: torch.nn.Module, args: GRPOConfig, **arguments: object) -> Self:
         """Around a model that is only sampled, so it may be one that TRL would refuse to train."""
         args._n_gpu = min(args.n_gpu, 1)  # the model is spread over the GPUs, not copied
         with patch("transformers.trainer.validate_quantization_for_training"):
