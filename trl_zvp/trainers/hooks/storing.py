@@ -51,7 +51,7 @@ class StoringHooks(ResumingHooks):
         self._name, self._paper = name, paper or GRPOTrainer._paper
 
     @cached_property
-    def task(self) -> Task:
+    def task(self) -> Task:  # type: ignore[override]  # a cached_property can be assigned
         """A script's task, worked out from the trainer's arguments. A recipe assigns its own."""
         settings = {name: getattr(self.args, name) for name in SETTINGS}
         data = self.train_dataset
@@ -293,5 +293,5 @@ class StoringHooks(ResumingHooks):
     def _files(self, folder: Path) -> contents.Files:
         readme = folder / "README.md"  # a checkpoint has none if the run's is the user's own
         model_card = ModelCard.load(readme) if readme.is_file() else card.blank()
-        card.address(model_card, self.hub_model_id, model_card.data.model_name or folder.name)
+        card.address(model_card, self.hub_model_id, model_card.data.get("model_name") or folder.name)
         return contents.model_files(folder, model_card) | {"training_args.bin": contents.pickled_arguments(self.args)}
