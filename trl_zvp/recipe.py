@@ -187,7 +187,7 @@ def _precision_for_device(settings: dict[str, Any]) -> dict[str, object]:
         dtype = in_place_of_bf16(saved.config())
     changes: dict[str, object] = {}
     if settings["bf16"] or (settings["bf16"] is None and not settings["fp16"]):  # TRL's default is bf16
-        changes = {"bf16": False, "fp16": dtype == "float16"}
+        changes = {"bf16": False, "fp16": settings["fp16"] or dtype == "float16"}
     if settings["dtype"] in ("bfloat16", "auto"):  # TRL computes 4-bit layers in this type too
         changes["dtype"] = dtype
     loading = settings["model_init_kwargs"]
