@@ -55,6 +55,7 @@ def test_problems_that_are_held_out_of_one_file_are_found_again(tmp_path, model_
     assembly = assemble(model_dir, data, held_out_problems=10, seed=3, data_seed=4)
     trained, held_out = set(answers(assembly.train_dataset)), answers(assembly.eval_dataset)
     assert (len(held_out), sorted([*trained, *held_out])) == (10, list(range(30)))
+    assert held_out == [2, 4, 10, 13, 14, 16, 18, 20, 24, 27]  # stored runs rely on this choice
     assert assembly.task.held_out == held_out_options(assembly.recipe)
     split = assembly.task.held_out["split"]
     assert answers(load_problems(data, split=split)) == held_out
