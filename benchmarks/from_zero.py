@@ -11,27 +11,44 @@ import sys
 import time
 from pathlib import Path
 
+from trl_zvp.commands.assembly import Assembly
+from trl_zvp.recipe import parse_recipe
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EXAMPLE = Path(__file__).parents[1] / "examples" / "tickets.py"
-ARMS = {"both": [], "rl": ["--sft_steps", "0"]}
 
 
 def python(*arguments: object) -> None:
     subprocess.run([sys.executable, *map(str, arguments)], check=True)
 
 
+def both(flags: list[str], run: Path) -> dict[str, float]:
+    """The held-out accuracy at the start, after the supervised stage and at the end, and the minutes that it took."""
+    began, cpu = time.monotonic(), sum(os.times()[2:4])
+    python("-m", "trl_zvp", "train", *flags)
+    logs = json.loads((run / "trainer_state.json").read_bytes())["log_history"]
+    start, *_, end = (log["eval_accuracy"] for log in logs if "eval_accuracy" in log)
+    (sft,) = (log["sft_accuracy"] for log in logs if "sft_accuracy" in log)
+    times = {"minutes": (time.monotonic() - began) / 60, "cpu_minutes": (sum(os.times()[2:4]) - cpu) / 60}
+    return {"start": start, "sft": sft, "end": end} | times
+
+
+def rl(flags: list[str], run: Path) -> dict[str, float]:
+    """The same recipe without the stage. Its start is the same too, so that isn't scored again."""
+    trainer = Assembly(parse_recipe([*flags, "--sft_steps", "0"])).trainer()
+    trainer.train()
+    return {"end": trainer.evaluate()["eval_accuracy"]}
+
+
+ARMS = {"both": both, "rl": rl}
+
+
 def train(arm: str, seed: int) -> dict[str, float]:
-    """The held-out accuracy at the `start`, after the `sft` stage and at the `end`, and the minutes that it took."""
     run = Path("runs", f"{arm}-seed{seed}")
     result = run.with_suffix(".json")
     if not result.exists():
-        began, cpu = time.monotonic(), sum(os.times()[2:4])
-        python("-m", "trl_zvp", "train", "--config", "recipe.yaml", "--seed", seed, "--output_dir", run, *ARMS[arm])
-        logs = json.loads((run / "trainer_state.json").read_bytes())["log_history"]
-        start, *_, end = (log["eval_accuracy"] for log in logs if "eval_accuracy" in log)
-        scores = {"start": start, "end": end} | {"sft": log["sft_accuracy"] for log in logs if "sft_accuracy" in log}
-        times = {"minutes": (time.monotonic() - began) / 60, "cpu_minutes": (sum(os.times()[2:4]) - cpu) / 60}
-        result.write_text(json.dumps(scores | times))
+        flags = ["--config", "recipe.yaml", "--seed", str(seed), "--output_dir", str(run)]
+        result.write_text(json.dumps(ARMS[arm](flags, run)))
     return json.loads(result.read_bytes())
 
 

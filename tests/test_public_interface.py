@@ -70,8 +70,8 @@ def test_a_trainer_takes_grpos_arguments(tmp_path, name):
 
 def test_help_shows_the_functions_own_defaults(capsys):
     with pytest.raises(SystemExit):
-        main(["eval", "--help"])
-    assert "TOP_P (default: 0.7)" in " ".join(capsys.readouterr().out.split())
+        main(["report", "--help"])
+    assert "(default: report)" in " ".join(capsys.readouterr().out.split())
 
 
 @pytest.mark.parametrize(

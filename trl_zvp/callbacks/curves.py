@@ -26,16 +26,6 @@ _REWARD, _ACCURACY = Panel("Reward", "reward"), Panel("Training accuracy", "accu
 HELD_OUT = Panel("Held-out accuracy", r"eval_(.*_)?acc@\d+", is_share=True)
 _WRONG = Panel("All-wrong groups", "groups/frac_all_wrong", is_share=True)
 _LENGTH = Panel("Response length (tokens)", "completions/mean_length")
-FIGURES = {
-    "by_step": [_REWARD, _ACCURACY, HELD_OUT],
-    "by_rollout": [panel._replace(x="rollouts") for panel in (_REWARD, _ACCURACY, HELD_OUT)],
-    "groups": [
-        Panel("All-right groups", "groups/frac_all_right", is_share=True),
-        _WRONG,
-        Panel("Mixed groups", "groups/frac_mixed", is_share=True),
-    ],
-    "entropy_and_length": [Panel("Entropy (nats)", "entropy"), _LENGTH],
-}
 LIVE = [_REWARD, _WRONG, _LENGTH]
 # Runs with one seed often coincide, and a solid line would hide those under it.
 _DASHES = ("solid", "dashed", "dashdot", "dotted")
