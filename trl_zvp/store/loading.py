@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 import transformers
 from huggingface_hub import snapshot_download
-from peft import PeftModel
+from peft import PeftModel, get_peft_model_state_dict
 from safetensors import safe_open
 from transformers import (
     AutoConfig,
@@ -196,10 +196,16 @@ class SavedModel:
 
     def _with_adapter(self, base: PreTrainedModel, trainable: bool) -> PeftModel:
         assert self.base
+        # For embeddings that are trained whole, PEFT saves spare copies, which its own check would take for unused.
+        needed = {name for name in self._adapter_shapes if ".modules_to_save." not in name}
+        has_spares = len(needed) < len(self._adapter_shapes)
         try:
+            check = "warn" if has_spares else "error"
             model = PeftModel.from_pretrained(
-                base, self.adapter_folder, is_trainable=trainable, strict_adapter_check="error"
+                base, self.adapter_folder, is_trainable=trainable, strict_adapter_check=check
             )
+            if has_spares and (unused := needed - get_peft_model_state_dict(model, save_embedding_layers=True).keys()):
+                raise ValueError(f"it has no layer for {min(unused)}")
         except (RuntimeError, ValueError) as error:  # weights that would go unused, or layers of other sizes
             cause = " ".join(str(error).split())[:200]
             raise InputError(f"{self.name} doesn't fit the base model {self.base.name}: {cause}") from error
