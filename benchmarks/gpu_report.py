@@ -23,8 +23,9 @@ SECONDS, SECONDS_A_PART = 570, 120  # the tests get what the other parts leave
 STEPS = {"GRPOTrainer": ("GRPO", 1), "ZVPTrainer": ("ZVP", 1), "ZVPTrainer, sampling for four updates": ("ZVP", 4)}
 MEDIANS = {"cuda": 128, "cpu": 4}  # tokens in a response
 TESTS = ["-m", "pytest", "-m", "gpu", "-v", "-rfE", "--tb=no", "--color=no", "--continue-on-collection-errors"]
-# The other files import packages that a bare image lacks.
-TESTS += [str(file) for file in sorted(ROOT.glob("tests/**/test_*.py")) if "mark.gpu" in file.read_text("utf-8")]
+# The other files import packages that a bare image lacks. The trainers and the heads go before the slow commands.
+_FILES = sorted(ROOT.glob("tests/**/test_*.py"), reverse=True)
+TESTS += [str(file) for file in _FILES if "mark.gpu" in file.read_text("utf-8")]
 
 
 class Outcome(NamedTuple):

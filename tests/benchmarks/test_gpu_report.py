@@ -8,7 +8,7 @@ import psutil
 import pytest
 from packaging.requirements import Requirement
 
-from benchmarks import gpu_report
+from benchmarks import gpu_report, workload
 from benchmarks.gpu_report import Outcome
 from tests.support import ROOT
 
@@ -30,6 +30,7 @@ def test_the_report_goes_on_past_failures(tmp_path, monkeypatch):
         return Outcome(f"noise\nRESULT {json.dumps(gpu_report.measure(arguments[-1], 'cpu'))}\nnoise", None)
 
     monkeypatch.setattr(gpu_report, "run", run)
+    monkeypatch.setattr(workload, "GROUP", 2)
     assert not gpu_report.report("cpu", tmp_path / "report.md")
     page = (tmp_path / "report.md").read_text()
     stock, failed, wide = (line[2:-2].split(" | ") for line in page.splitlines() if "Trainer" in line[:14])

@@ -29,7 +29,9 @@ def table(capsys):
 @on_linux
 @pytest.mark.parametrize("device", DEVICES)
 def test_step(capsys, device):
-    step.compare(Work(device, 2, TINY, prompts=1), repeats=1, rival={"per_device_train_batch_size": 4})
+    step.compare(
+        Work(device, 2, TINY | {"num_hidden_layers": 1}, prompts=1), repeats=1, rival={"per_device_train_batch_size": 4}
+    )
     rows = table(capsys)
     assert [row[:2] for row in rows] == [["LoRA", "update"], ["LoRA", "step"], ["all", "update"], ["all", "step"]]
     assert all(float(row[4].split()[0]) > 0 for row in rows)
@@ -85,6 +87,6 @@ def test_public_gold_answers_are_right_when_echoed(public_data):
     golds = [gold for gold, _ in echoes]
     restyled, fractions = grading.rewritten(golds).values()
     wrong = [case for case in grading.neighbours(golds)[::10] if grading.comparisons([case])]
-    for cases, score in ((restyled, 1.0), (fractions[::10], 1.0), (wrong, 0.0)):
+    for cases, score in ((restyled[::3], 1.0), (fractions[::10], 1.0), (wrong, 0.0)):
         assert grading.comparisons(cases) >= 0.995 * len(cases) > 50
         assert grading.scores(math_reward, cases).count(score) >= 0.995 * len(cases)

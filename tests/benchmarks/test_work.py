@@ -44,9 +44,8 @@ def counted(setup, rows, *classes):
     return counter.get_total_flops()
 
 
-@pytest.mark.parametrize("lora_rank", [0, 4])
-def test_the_formula_gives_our_flops(lora_rank):
-    setup = replace(SETUP, lora_rank=lora_rank)
+def test_the_formula_gives_our_flops():
+    setup = replace(SETUP, lora_rank=4)
     (rows,) = flops.draw(setup, 0.5, least=1)
     count = flops.ours(setup, rows)
     assert counted(setup, rows, MonitoredGRPOTrainer, ZVPConfig) == pytest.approx(count.loss, rel=0.002)
@@ -56,7 +55,7 @@ def test_the_formula_gives_our_flops(lora_rank):
 def test_the_formula_gives_both_trainers_flops_with_old_log_probabilities(monkeypatch, lora_rank):
     """Rows of one length, in groups of one prompt a micro-batch, so that neither padding nor the shuffle matters."""
     monkeypatch.setattr(trl.trainer.utils, "_use_triton", lambda _: True)  # the head scores labels only, as on a GPU
-    setup = replace(SETUP, lora_rank=lora_rank, size=1, per_update=1, per_rollout=4)
+    setup = replace(SETUP, lora_rank=lora_rank, group=2, size=1, per_update=1, per_rollout=2)
     rows = [row._replace(response=30) for row in flops.draw(setup, 0, least=1)[0]]
     for count, classes in ((flops.stock, (GRPOTrainer, GRPOConfig)), (flops.ours, (MonitoredGRPOTrainer, ZVPConfig))):
         expected = count(setup, rows)

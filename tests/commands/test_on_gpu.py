@@ -46,8 +46,10 @@ def test_from_check_to_a_scored_model(tmp_path, recipe, problem_file, capfd, wei
     assert "tuned path is off" not in output
 
 
-def test_compare_shares_the_gpu_among_workers(tmp_path, recipe, problem_file):
-    options = ["--seeds", "1", "--workers", "2", "--benchmarks", problem_file]
+def test_compare_shares_the_gpu_among_workers(tmp_path, recipe):
+    held_out = tmp_path / "held_out.csv"
+    held_out.write_text("problem,answer\n" + "".join(f"What is {a}+2?,{a + 2}\n" for a in range(8)))
+    options = ["--seeds", "1", "--workers", "2", "--benchmarks", str(held_out)]
     assert main(["compare", *recipe("compare", **LORA, max_steps=20), *options]) == 0
     comparison = COMPARISON.read(tmp_path / "compare")
     assert all(method["scores"]["0"] > comparison["start"] for method in comparison["methods"].values())

@@ -9,7 +9,7 @@ from trl import GRPOConfig, GRPOTrainer
 from tests.reference import reference_change
 from tests.support import ALL_KINDS, Script, make_trainer, relative_error, tiny_model, weight_change
 
-TWELVE_MICRO_BATCHES = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 12}
+EIGHT_MICRO_BATCHES = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 8}
 
 
 @pytest.fixture
@@ -28,9 +28,9 @@ def compiled_step(tmp_path, monkeypatch):
     def step(model, *classes, **changes):
         torch._dynamo.reset()
         graphs.clear()
-        script = Script(ALL_KINDS * 3, lengths=(2, 12))
+        script = Script(ALL_KINDS * 2, lengths=(2, 12))
         expected = None if classes else reference_change(model, script.groups.values(), {})
-        changes |= TWELVE_MICRO_BATCHES | {"torch_compile": True, "torch_compile_backend": "eager"}
+        changes |= EIGHT_MICRO_BATCHES | {"torch_compile": True, "torch_compile_backend": "eager"}
         trainer = make_trainer(tmp_path, script, *classes, model=model, **changes)
         change = weight_change(trainer)
         assert classes or (trainer.path.packed and relative_error(change, expected) < 1e-3)

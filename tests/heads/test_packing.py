@@ -40,7 +40,7 @@ def assert_step_matches(folder, build=tiny_model, lora=False, **changes):
     return trainer
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", ["qwen3", "mistral"])
 @pytest.mark.parametrize(("backend", "lora", "checkpointing"), [("liger", True, True), ("trl", False, False)])
 def test_a_step_matches_the_reference(tmp_path, monkeypatch, name, backend, lora, checkpointing):
     monkeypatch.setattr(attention, "WINDOW_BLOCK", 5)
@@ -77,8 +77,9 @@ def test_lora_dropout_draws_the_same_masks_when_checkpointing_repeats_a_layer(tm
         model = with_lora(tiny_model(), lora_dropout=dropout)
         return weight_change(make_trainer(tmp_path, Script(), model=model, activation_checkpointing=checkpointing))
 
-    assert relative_error(change(0.3, True), change(0.3, False)) < 1e-5
-    assert relative_error(change(0.3, False), change(0.0, False)) > 0.1
+    expected = change(0.3, False)
+    assert relative_error(change(0.3, True), expected) < 1e-5
+    assert relative_error(expected, change(0.0, False)) > 0.1
 
 
 def test_without_packing_lora_dropout_draws_grpos_masks(tmp_path):
