@@ -12,9 +12,15 @@ from transformers import TrainerCallback
 from tests.support import TOKENIZER, even_first_token, make_trainer, prompts_dataset, settings
 from trl_zvp import InputError, compare, write_report
 from trl_zvp.cli import main
-from trl_zvp.commands.compare import job
+from trl_zvp.commands.compare import job, schedule
 from trl_zvp.commands.compare.methods import folder_name, parse_methods
 from trl_zvp.method.verdicts import paired_difference
+
+
+@pytest.fixture(autouse=True)
+def no_page(monkeypatch):
+    """Its plots take longer than the runs."""
+    monkeypatch.setattr(schedule, "write_report", lambda *_: "report.html")
 
 
 @pytest.fixture
@@ -31,11 +37,12 @@ def stored():
     return json.loads(Path("out/comparison.json").read_text())
 
 
-def test_it_goes_seed_by_seed_and_adds_to_what_is_there(recipe, started, capsys):
+def test_it_goes_seed_by_seed_and_adds_to_what_is_there(recipe, started, monkeypatch, capsys):
     assert main([*recipe, "--methods", "grpo", "zvp", "--seeds", "1"]) == 0
     assert "one seed gives no verdict" in capsys.readouterr().out
     first = stored()
     same = "zvp:zvp_alpha=0"
+    monkeypatch.setattr(schedule, "write_report", write_report)
     assert main([*recipe, "--methods", "grpo", "zvp", same, "--seeds", "2"]) == 0
     later = [folder_name(same, 0), "grpo-seed1", "zvp-seed1", folder_name(same, 1)]
     assert [name for name, _ in started] == ["start", "grpo-seed0", "zvp-seed0", "start", *later]
@@ -104,7 +111,7 @@ def test_a_failed_run_is_shown_the_others_go_on_and_it_resumes(recipe, started, 
     assert main(command) == 1
     assert [len(method["scores"]) for method in stored()["methods"].values()] == [1, 0, 1]
     assert "rules.py:flaky failed on seed 0" in capsys.readouterr().out
-    assert "out of luck" in Path("out/report.html").read_text()
+    assert "out of luck" in write_report(["out"]).read_text()
     Path("mended").touch()
     assert main(command) == 0
     grpo, flaky, _ = stored()["methods"].values()

@@ -12,7 +12,7 @@ import yaml
 from huggingface_hub import ModelCard
 
 from tests.support import TOKENIZER, settings
-from trl_zvp import InputError, tune
+from trl_zvp import InputError, tune, write_report
 from trl_zvp.cli import main
 from trl_zvp.commands.compare import job
 from trl_zvp.commands.compare.factory import CHOOSING, REPORTING, TrainerFactory
@@ -94,6 +94,8 @@ def use_the_clock(monkeypatch):
 @pytest.fixture
 def recipe(tmp_path, monkeypatch, model_dir, started):
     monkeypatch.chdir(tmp_path)
+    for module in ("tune.command", "compare.schedule"):  # the plots take longer than the runs
+        monkeypatch.setattr(f"trl_zvp.commands.{module}.write_report", lambda *_: "report.html")
     Path("clock").touch()
     use_the_clock(monkeypatch)
     started.patch(use_the_clock)
@@ -121,7 +123,7 @@ def test_from_a_rate_far_too_low_to_a_better_model_in_time(recipe, started, caps
 
     (score,) = ModelCard.load("out/best/README.md").data.eval_results
     assert score.metric_value == result["gain"]["after"] and not list(Path("out/trials").rglob("*.safetensors"))
-    assert "Score against learning rate" in Path("out/report.html").read_text()
+    assert "Score against learning rate" in write_report(["out"]).read_text()
     written = parse_recipe(["--config", "out/recipe.yaml"], training=False)
     assert (written.task.method, written.args.epsilon) == ("grpo", 0.3)
     assert written.args.learning_rate == result["settings"]["learning_rate"]
@@ -158,7 +160,8 @@ def test_an_interrupted_long_run_goes_on_with_the_time_that_was_left(recipe, sta
     assert stored()["summary"][-1].startswith("Nothing beat the start.")
 
 
-def test_the_users_recipe_stays_and_no_secret_is_written(recipe, capsys):
+def test_the_users_recipe_stays_and_no_secret_is_written(recipe, monkeypatch, capsys):
+    monkeypatch.setattr("trl_zvp.commands.tune.command.write_report", write_report)
     Path("judge.py").write_text("def make(api_key):\n    return lambda completions, **_: [0.0] * len(completions)\n")
     Path("out").mkdir()
     own = {"extends": "../recipe.yaml", "reward_funcs": "judge.py:make(api_key='hunter2')", "max_rollouts": 999}
@@ -183,6 +186,7 @@ def test_a_short_time_goes_to_the_recipes_own_run_and_more_hours_go_on_from_it(r
     assert main([*command, "0.08"]) == 0
     assert 120 <= now() - began <= 288 - first["seconds"] and stored("best/_score.json")["updates"] >= 35
     assert stored("best/trainer_state.json")["log_history"][:10] == logs[:10]
+    assert "so the rate is the recipe" in write_report(["out"]).read_text()
     assert {name for name, _ in started} == {"start", "best"} and not Path("out/recipe-2.yaml").exists()
 
 

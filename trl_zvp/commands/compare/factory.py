@@ -30,7 +30,6 @@ NO_HELD_OUT = (
     "There is no evaluation data. Set eval_dataset_name or give the trainer an eval_dataset, or give --benchmarks."
 )
 CHOOSING, REPORTING = 0, 1  # the two halves of the held-out problems
-_PROCESS_WIDE = {"use_liger_kernel", "tf32", "full_determinism"}  # no later trainer turns these off again
 
 
 class BuiltTrainer(NamedTuple):
@@ -96,7 +95,9 @@ class TrainerFactory:
             _require_passed_on(trainer, settings)
             held_out = {source: _read(source, trainer) for source in self.benchmarks}
             record = trainer.run_record if with_record else RunRecord()
-        if trainer.args.report_to or _PROCESS_WIDE & settings.keys():  # a tracker would log the next run into this one
+        # A tracker would log the next run into this one, and no later trainer undoes the other three.
+        args = trainer.args
+        if args.report_to or args.use_liger_kernel or args.full_determinism or "tf32" in settings:
             retire_worker()
 
         if not held_out:
