@@ -57,7 +57,7 @@ def test_a_sound_recipe_passes_and_leaves_its_run_folder_alone(check, tmp_path, 
     assert "32 responses of 10 tokens" in said and "tuned head and packed rows" in said
     assert float(re.search(r"error is (\S+),", said)[1]) < 1e-4
     assert re.search(r"trl-zvp( [\d.]+){4} GRPOTrainer( [\d.]+){4}", said)
-    assert "timed on 16 responses, of the 32 in a rollout batch, and scaled up" in said
+    assert "timed on 8 responses, of the 32 in a rollout batch, and scaled up" in said
     assert (
         re.search(r"at least \S+ hours for 12 steps", said)
         and "Next: trl-zvp train --output_dir" in said
@@ -148,7 +148,7 @@ def test_the_memory_is_that_of_the_worst_step(recipe, tmp_path, monkeypatch):
     worst = measurements.memory(recipe(data=data, prompt_template="raw", optim="adamw_torch", **batches), tmp_path)
     assert worst.longest_prompt == 41 and max(decoded) == (12, 41 + 9, True)
     assert trained == [[41 + 10] * 4, [31 + 10] * 4]
-    assert worst.batches == Batches(4, 3, 12, 4, 1, updates=5, budgeted=True)
+    assert worst.batches == Batches(4, 3, 12, 4, 1, updates=5, budgeted=True, device="cpu")
 
 
 def test_the_memory_holds_a_bf16_models_weights_in_float32(recipe, tmp_path):

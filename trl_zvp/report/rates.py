@@ -32,7 +32,7 @@ class Tuning(TypedDict, total=False):
     winner: str
     settings: dict[str, float]
     metric: Metric
-    start: float | None
+    start: float
     trials: list[TrialRow]
     rivals: list[str]  # the methods whose best trial is within noise of the winner's
     notes: list[str]  # on the search
@@ -52,11 +52,12 @@ def draw_rates(tuning: Tuning) -> bytes:
         for colour, label, name in legend(list(dict.fromkeys(trial["method"] for trial in tuning["trials"]))):
             trials = [trial for trial in tuning["trials"] if trial["method"] == name and trial["score"] is not None]
             line = [trial for trial in trials if trial.get("zvp_alpha") == trials[0].get("zvp_alpha")]
-            points = sorted((trial["learning_rate"], trial["score"]) for trial in line)
+            points = sorted((trial["learning_rate"], trial["score"] or 0.0) for trial in line)
             axes.plot(*zip(*points, strict=True), color=colour, marker="o", markersize=4, label=label)
             for trial in (trial for trial in trials if trial not in line or trial["stopped"]):
                 marker = "x" if trial["stopped"] else "o"
-                axes.plot(trial["learning_rate"], trial["score"], marker, color=colour, fillstyle="none", markersize=9)
+                point = trial["learning_rate"], trial["score"] or 0.0
+                axes.plot(*point, marker, color=colour, fillstyle="none", markersize=9)
         axes.axhline(tuning["start"], color="grey", linewidth=1, label="starting model")
         axes.axvline(
             tuning["settings"]["learning_rate"], color="grey", linestyle="dotted", label="rate of the long run"

@@ -3,8 +3,8 @@
 import math
 from typing import NamedTuple
 
-# Beyond so many responses the time of sampling grows with their number, so it can be scaled.
-TIMED_RESPONSES = {"cpu": 16, "cuda": 256}
+# The time of sampling is scaled up from so many responses. On a CPU, more would take minutes.
+TIMED_RESPONSES = {"cpu": 8, "cuda": 256}
 
 
 class Batches(NamedTuple):
@@ -19,11 +19,12 @@ class Batches(NamedTuple):
     has_rounds: bool = False
     budgeted: bool = False
     max_hours: float | None = None
+    device: str = "cuda"
 
     @property
     def can_double(self) -> bool:
-        """Whether micro-batches can be joined in pairs, with the same updates and rollout batches."""
-        return self.accumulation % 2 == 0 and self.responses % (2 * self.micro_batch) == 0
+        """Whether micro-batches can be joined in pairs, with the same updates. Only a GPU gains by that."""
+        return self.device != "cpu" and self.accumulation % 2 == 0 and self.responses % (2 * self.micro_batch) == 0
 
     def part(self, wanted: int) -> int:
         """The first number of responses from `wanted` on that makes whole groups and micro-batches, or else all."""

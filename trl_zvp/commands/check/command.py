@@ -51,16 +51,16 @@ def check(flags: Sequence[str]) -> None:
     with tempfile.TemporaryDirectory() as scratch, closing(Pool([None])) as pool:
         runner = _Runner(pool, flags, Path(scratch), args.use_vllm)
         worst = runner.memory()
-        batches, device = worst.batches, "CPU" if worst.device == "cpu" else "GPU"
+        batches, device = worst.batches, "CPU" if worst.batches.device == "cpu" else "GPU"
         precision = " in float32" if worst.has_float32_weights else ""
         _say(
             f"Memory: fits. The peak is {_peak(worst)} on the {device}, with {batches.responses} responses of "
             f"{args.max_completion_length:,} tokens each, and prompts of up to {worst.longest_prompt:,} tokens. The "
             f"trained weights{precision}, their gradients and the optimiser take {worst.trained / 2**30:.2f} GiB of it."
         )
-        _reload_checkpoint(runner, batches.part(1))
+        _reload_checkpoint(runner, worst)
         _compare_gradients(runner, batches.part(2 * batches.group))
-        ours = _compare_times(runner, batches, batches.part(TIMED_RESPONSES[worst.device]))
+        ours = _compare_times(runner, batches, batches.part(TIMED_RESPONSES[worst.batches.device]))
         to_try = list(_settings_to_try(args, batches, worst.checkpoints_activations))
         faster = _find_faster(runner, to_try, batches, ours)
     print(f"Next: trl-zvp train {shlex.join([*without_secrets(list(flags)), *faster.split()])}")
@@ -88,7 +88,7 @@ class _Runner:
         self._pool, self._flags, self._scratch, self._uses_vllm = pool, flags, scratch, uses_vllm
 
     def memory(self, more: Sequence[str] = ()) -> Memory:
-        self._pool.close()  # a peak is that of the process's whole life
+        self._pool.close()
         return self.run("Measuring the memory", measurements.memory, more)
 
     def run(self, title: str, measurement: Callable[..., T], more: Sequence[str] = (), **options: object) -> T:
@@ -114,12 +114,11 @@ class _Runner:
         raise CheckError(f"The trial step failed: {outcome.message}\nIts output ended with:\n{last_lines}")
 
 
-def _reload_checkpoint(runner: _Runner, responses: int) -> None:
-    saved = runner.run("Saving a checkpoint", measurements.checkpoint, responses=responses)
-    loaded = runner.run("Resuming from it", measurements.checkpoint, responses=responses, resumes=True)
-    if not loaded.entries.equal(saved.entries):
+def _reload_checkpoint(runner: _Runner, saved: Memory) -> None:
+    if not runner.run("Resuming from a checkpoint", measurements.resumed_weights).equal(saved.saved_weights):
         raise CheckError("A run that resumes from a checkpoint has other weights than those that were saved.")
-    _say(f"Checkpoint: saves, and training resumes with the same weights. It takes {saved.size / 2**20:,.0f} MiB.")
+    size = saved.checkpoint_size / 2**20
+    _say(f"Checkpoint: saves, and training resumes with the same weights. It takes {size:,.0f} MiB.")
 
 
 def _compare_gradients(runner: _Runner, responses: int) -> None:

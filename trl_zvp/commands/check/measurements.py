@@ -27,7 +27,8 @@ from trl_zvp.trainers import master_weights
 from trl_zvp.trainers.dropout import without_dropout
 from trl_zvp.trainers.hooks.profiling import ScriptedBatch, StepProfiler
 
-# Nothing is saved, sent or learned.
+_CHECKPOINT = "run/checkpoint-1"
+# Nothing is saved, sent or learned, unless a measurement says so.
 _QUIET: dict[str, object] = dict.fromkeys(["save_strategy", "eval_strategy", "logging_strategy"], "no")
 _QUIET |= {"report_to": "none", "sft_steps": 0}
 _QUIET |= {"learning_rate": 0.0, "lr_scheduler_type": "constant", "log_completions_hub_repo": None}
@@ -43,10 +44,11 @@ class Memory(NamedTuple):
     capacity: int
     trained: int
     has_float32_weights: bool
-    device: str
     longest_prompt: int
     batches: Batches
     checkpoints_activations: bool
+    saved_weights: torch.Tensor  # some entries of the trained ones
+    checkpoint_size: int
 
 
 class Gradient(NamedTuple):
@@ -54,11 +56,6 @@ class Gradient(NamedTuple):
     entries: torch.Tensor
     is_half: bool
     path: str  # through which it was computed
-
-
-class Checkpoint(NamedTuple):
-    entries: torch.Tensor  # of the trained weights
-    size: int
 
 
 class Timing(NamedTuple):
@@ -138,14 +135,18 @@ def _tiny_batch(trainer: GRPOTrainer, prompts: list[list[int]]) -> ScriptedBatch
 
 
 def memory(flags: Sequence[str], scratch: Path) -> Memory:
-    """One step on a whole rollout batch of the longest prompts and responses. It needs a new process."""
-    rig = Rig(flags, scratch)
+    """One step on a whole rollout batch of the longest prompts and responses, and a checkpoint after it.
+
+    It needs a new process, since the peak is that of the process's whole life.
+    """
+    rig = Rig(flags, scratch, learning_rate=1e-4, save_strategy="steps", save_steps=1)
     args, length = rig.args, rig.args.max_completion_length
     with rig.build() as (trainer, profiler):
         size, updates = args.generation_batch_size, trainer.planned_updates
         budgeted = args.max_rollouts is not None and args.rollouts_in(updates + 1) > args.max_rollouts
         shape = args.per_device_train_batch_size, args.gradient_accumulation_steps, size, args.num_generations
-        batches = Batches(*shape, args.num_iterations, updates, rig.method.has_rounds, budgeted, args.max_hours)
+        length_of_run = updates, rig.method.has_rounds, budgeted, args.max_hours
+        batches = Batches(*shape, args.num_iterations, *length_of_run, args.device.type)
         trainer.train_dataset = _longest(trainer.train_dataset, trainer.text_tokenizer, size // batches.group)
         trainer.shuffle_dataset, args.max_steps = False, 1
 
@@ -171,6 +172,7 @@ def memory(flags: Sequence[str], scratch: Path) -> Memory:
         profiler.script = longest_responses
         profiler.grades = any(isinstance(reward, torch.nn.Module) for reward in trainer.reward_funcs)
         _on(trainer, "on_train_begin", make_optimizer_state)
+        _on(trainer, "on_step_end", partial(rig.announce, "saving"))
         trainer.train()
         peak, capacity = _peak_and_capacity(args.device)
 
@@ -181,10 +183,11 @@ def memory(flags: Sequence[str], scratch: Path) -> Memory:
         capacity=capacity,
         trained=sum(tensor.nbytes for tensor in [*weights, *weights, *state]),
         has_float32_weights=all(weight.dtype == torch.float32 for weight in weights),
-        device=args.device.type,
         longest_prompt=max(map(len, profiler.batch.prompts)),
         batches=batches,
         checkpoints_activations=args.activation_checkpointing,
+        saved_weights=_entries(weights),
+        checkpoint_size=sum(path.stat().st_size for path in (scratch / _CHECKPOINT).rglob("*")),
     )
 
 
@@ -237,8 +240,8 @@ def gradient(flags: Sequence[str], scratch: Path, responses: int, ours: Scripted
 
     def same_batch(prompts: list[list[int]]) -> ScriptedBatch:
         set_seed(0)  # under some losses it matters how TRL shuffles the rows
-        ends = [prompt[-(48 + len(prompt) % 16) :] for prompt in prompts]  # quick to score, and still uneven
-        batches.append(_made_up(trainer, ends, 8, 48))
+        ends = [prompt[-(24 + len(prompt) % 16) :] for prompt in prompts]  # quick to score, and still uneven
+        batches.append(_made_up(trainer, ends, 4, 24))
         return batches[0]
 
     def keep_gradient() -> None:
@@ -263,19 +266,14 @@ def gradient(flags: Sequence[str], scratch: Path, responses: int, ours: Scripted
     return Gradient(batches[0], found[-1], bool(is_half), f"the {head} head and {rows} rows")
 
 
-def checkpoint(flags: Sequence[str], scratch: Path, responses: int, resumes: bool = False) -> Checkpoint:
-    """A tiny step that ends with a checkpoint, or one that `resumes` from it. Gives the weights at that point."""
-    saving = {"save_strategy": "no" if resumes else "steps", "save_steps": 1}
-    rig = Rig(flags, scratch, learning_rate=1e-4, use_vllm=False, **saving)
-    rig.shrink(responses, steps=1)
-    rig.args.max_steps += resumes
-    folder, found = scratch / "run" / "checkpoint-1", []
+def resumed_weights(flags: Sequence[str], scratch: Path) -> torch.Tensor:
+    """Take a tiny step from the checkpoint that `memory` saved. Gives entries of the weights that it began with."""
+    rig, found = Rig(flags, scratch, use_vllm=False, max_steps=2, max_rollouts=None, max_hours=None), []
     with rig.build() as (trainer, profiler):
         profiler.script = partial(_tiny_batch, trainer)
-        _on(trainer, "on_train_begin" if resumes else "on_save", lambda: found.append(_entries(_trained(trainer))))
-        _on(trainer, "on_step_end", partial(rig.announce, "saving"))
-        trainer.train(str(folder) if resumes else None)
-    return Checkpoint(found[0], sum(path.stat().st_size for path in folder.rglob("*")))
+        _on(trainer, "on_train_begin", lambda: found.append(_entries(_trained(trainer))))
+        trainer.train(str(scratch / _CHECKPOINT))
+    return found[0]
 
 
 def timing(

@@ -59,7 +59,7 @@ def choose(
 
     run_searches(experiment, searches, length, folder, has_time)
     chosen = winner_of(searches)
-    chosen["start"] = start[chosen["metric"]]
+    chosen["start"] = start[chosen["metric"]] or 0.0
     chosen["notes"] += notes
     return chosen
 
@@ -86,7 +86,7 @@ def _without_search(
     )
     tqdm.write(note)
     chosen = Tuning(winner=search.label, settings=search.origin, rivals=[], trials=[], notes=[*notes, note])
-    return chosen | Tuning(metric=search.metric, start=start[search.metric])
+    return chosen | Tuning(metric=search.metric, start=start[search.metric] or 0.0)
 
 
 def _leaves_stage_open(experiment: Experiment, search: Search) -> bool:
