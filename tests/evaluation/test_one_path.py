@@ -89,6 +89,7 @@ def test_the_same_arguments_and_scores_everywhere(tmp_path, monkeypatch, name):
     AutoModelForSequenceClassification.from_config(tiny_model(num_labels=1).config).save_pretrained("judge")
     TOKENIZER.save_pretrained("judge")
     Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    monkeypatch.setattr("trl_zvp.store.record.source_digest", lambda _: None)  # it would read this file's imports
     if "tools" in given:
         act_as_an_agent(monkeypatch)
     given = given | {"reward_funcs": [*given.get("reward_funcs", ()), watch], "processing_class": agent_tokenizer()}

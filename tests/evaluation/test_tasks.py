@@ -52,6 +52,7 @@ def countdown(tmp_path, monkeypatch, model_dir):
         shutil.copytree(ROOT / name, name)
     runpy.run_path("examples/countdown.py", run_name="__main__")
     more = f"model_name_or_path: {model_dir}\nmax_eval_problems: 4\nmax_problems: 8\nmax_completion_length: 6\n"
+    more += "generation_batch_size: 32\n"
     Path("small.yaml").write_text(f"extends: examples/countdown.yaml\n{more}bf16: false\ndtype: float32\nmax_steps: 1")
     assert main(["train", "--config", "small.yaml", "--use_cpu"]) == 0
     asked = []

@@ -84,6 +84,7 @@ def test_the_probe_takes_large_batches_and_runs_no_scoring_pass(calls):
 
 def test_held_out_scoring_samples_widely_and_keeps_its_loss_in_small_batches(tmp_path, calls):
     changes = {"per_device_eval_batch_size": 4, "pack_tokens": False, "entropy_backend": "trl"}
+    changes["dataloader_drop_last"] = True  # it would drop most of a wide batch
     trainer, scored = make_trainer(tmp_path, **changes), []
 
     def note(_, __, given):

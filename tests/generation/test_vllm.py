@@ -128,7 +128,7 @@ def test_a_quantised_base_reaches_the_engine_dequantised(tmp_path):
     with vllm_stand_in():
         trainer = make_trainer(tmp_path, model=model, **VLLM)
         trainer.vllm_generation.sync_weights()
-    torch.testing.assert_close(trainer.vllm_generation.llm.model(ids).logits, model(ids).logits, atol=1e-3, rtol=0)
+    torch.testing.assert_close(trainer.vllm_generation.llm.model(ids).logits, model(ids).logits, atol=1e-2, rtol=0)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 

@@ -137,7 +137,7 @@ def _as_written(source: PathOrName, task: Task, reading: Record) -> Benchmark | 
     return None
 
 
-def by_name(benchmarks: Sequence[Benchmark], stored: dict[str, dict[str, Any]]) -> dict[str, Benchmark]:
+def by_name(benchmarks: Sequence[Benchmark], stored: dict[str, dict[str, object]]) -> dict[str, Benchmark]:
     """Give each the shortest name that no other source has, here or among those `stored` in the folder."""
     named = {}
     for benchmark in benchmarks:

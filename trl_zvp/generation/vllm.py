@@ -10,7 +10,6 @@ from peft import PeftConfig
 from trl_zvp.errors import InputError
 from trl_zvp.generation.limits import Limits, Tokens
 from trl_zvp.generation.vllm_training import shut_down
-from trl_zvp.store.files import Record
 from trl_zvp.store.loading import SavedModel
 from trl_zvp.store.sampling import Sampling
 
@@ -18,7 +17,7 @@ from trl_zvp.store.sampling import Sampling
 class VLLMEngine:
     """Applies a LoRA adapter as it is. TRL's own use of vLLM would load the model twice, and merge the adapter."""
 
-    def __init__(self, model: SavedModel, sampling: Sampling, loading: Record) -> None:
+    def __init__(self, model: SavedModel, sampling: Sampling, loading: dict[str, object]) -> None:
         """`loading` has the engine's own arguments."""
         if find_spec("vllm") is None:
             raise InputError("vLLM is not installed. Install this package with its `vllm` extra, or drop --use_vllm.")

@@ -5,7 +5,7 @@ import inspect
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from accelerate.utils import is_peft_model
@@ -27,7 +27,7 @@ from trl_zvp.patching import patched
 from trl_zvp.task import Task
 
 _HAS_SAMPLING_MASK = "sampling_mask" in inspect.signature(GRPOTrainer._get_per_token_logps_and_entropies).parameters
-_Fields = dict[str, Any]  # what a processor gives beside the tokens
+_Fields: TypeAlias = dict[str, torch.Tensor | Tokens]  # what a processor gives beside the tokens
 _Images = list[list[object] | None] | None
 
 

@@ -60,7 +60,7 @@ class HeldOutHooks(TrainingHooks):
         rows = self.scoring_batch_size
         if isinstance(data, Sized):  # several processes would fill a larger batch with repeats
             rows = min(rows, max(math.ceil(len(data) / self.accelerator.num_processes), 1) * self.num_generations_eval)
-        with patched(self.args, per_device_eval_batch_size=rows):
+        with patched(self.args, per_device_eval_batch_size=rows, dataloader_drop_last=False):
             return super().get_eval_dataloader(eval_dataset)
 
     def _get_eval_sampler(self, eval_dataset: Dataset) -> list[int]:

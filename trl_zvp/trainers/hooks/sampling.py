@@ -28,7 +28,7 @@ from trl_zvp.patching import patched
 from trl_zvp.trainers.hooks.generating import GenerationHooks
 from trl_zvp.trainers.hooks.replay import take_row
 
-Example = dict[str, Any]  # a row of a data set
+Example = dict[str, object]  # a row of a data set
 Examples = list[Example]
 _Grade = Callable[[Examples, list[Prompt], list[Prompt], Tokens], torch.Tensor]
 _LOOPS: dict[int, asyncio.AbstractEventLoop] = {}  # by process
