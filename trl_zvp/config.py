@@ -159,8 +159,8 @@ class MonitoredGRPOConfig(GRPOConfig):
         """A plain `GRPOConfig` is copied into this class. There, a value that is TRL's default counts as unset."""
         if isinstance(args, MonitoredGRPOConfig):
             return args
-        adopted = object.__new__(cls)  # TRL's __post_init__ can't run twice
-        vars(adopted).update(vars(args))
+        adopted: MonitoredGRPOConfig = object.__new__(cls)  # TRL's __post_init__ can't run twice
+        adopted.__dict__.update(vars(args))
         for name in defaults.EARLIER.keys() & GRPOConfig.__dataclass_fields__.keys():
             if getattr(args, name) == getattr(GRPOConfig, name):
                 setattr(adopted, name, None)

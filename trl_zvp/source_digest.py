@@ -145,19 +145,31 @@ class _Reach:
 
     def _visit_file(self, path: str) -> None:
         """A file of the user's, and all others that it imports."""
+        if not path.endswith(".py") or not os.path.isfile(path):
+            return
         file = Path(path).resolve()
-        if file.suffix != ".py" or not file.is_file() or _is_installed(str(file)) or file in self._files:
+        if file in self._files or _is_installed(str(file)):
             return
         self._files.add(file)
         for imported in _imported_files(self._read(file), file):
-            self._visit_file(str(imported))
+            self._visit_file(imported)
 
-    def _read(self, file: Path) -> ast.AST:
-        tree = ast.parse("")
-        with suppress(OSError, SyntaxError):  # it is being edited
-            tree = ast.parse(file.read_bytes())
-        self.sources.add(repr(_outline(tree)))
-        return tree
+    def _read(self, file: Path) -> list[ast.Import | ast.ImportFrom]:
+        """Returns the file's imports."""
+        try:
+            outline, imports = _parsed(file.read_bytes())
+        except (OSError, SyntaxError):  # it is being edited
+            outline, imports = _parsed(b"")
+        self.sources.add(outline)
+        return imports
+
+
+@functools.lru_cache(maxsize=256)
+def _parsed(source: bytes) -> tuple[str, list[ast.Import | ast.ImportFrom]]:
+    """Its outline and its imports, also those inside a function that hasn't run yet."""
+    tree = ast.parse(source)
+    imports = [node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)]
+    return repr(_outline(tree)), imports
 
 
 def _is_installed(path: str) -> bool:
@@ -239,15 +251,13 @@ def _changed_names(tree: ast.AST | None) -> set[str]:
     return names
 
 
-def _imported_files(tree: ast.AST, file: Path) -> Iterator[Path]:
-    """Where each import may lie, also one inside a function that hasn't run yet."""
-    for node in ast.walk(tree):
-        if not isinstance(node, ast.Import | ast.ImportFrom):
-            continue
-        level, package = getattr(node, "level", 0), (getattr(node, "module", None) or "").split(".")
-        roots = [file.parents[level - 1]] if level else [file.parent, *map(Path, sys.path)]
-        for alias in node.names:
-            for root in roots:
-                for place in (root.joinpath(*package), root.joinpath(*package, *alias.name.split("."))):
-                    if place != root or level:
-                        yield from (Path(f"{place}.py"), place / "__init__.py")
+def _imported_files(imports: list[ast.Import | ast.ImportFrom], file: Path) -> Iterator[str]:
+    """Where each import may lie."""
+    places = [root for root in map(os.path.abspath, sys.path) if not _is_installed(os.path.join(root, ""))]
+    for node in imports:
+        level, package = getattr(node, "level", 0), getattr(node, "module", None) or ""
+        for root in [file.parents[level - 1]] if level else [file.parent, *places]:
+            for module in [package, *(f"{package}.{alias.name}" for alias in node.names)]:
+                if module or level:
+                    place = os.path.join(root, *filter(None, module.split(".")))
+                    yield from (f"{place}.py", os.path.join(place, "__init__.py"))

@@ -46,7 +46,7 @@ class Budget(TrainerCallback):
             return
         if more_hours and args.max_hours:
             schedule.last_epoch = _place(args, state.global_step, self.seconds / (3600 * args.max_hours))
-        stored = schedule.get_last_lr()[0]
+        stored = float(schedule.get_last_lr()[0])
         if _rate(schedule, schedule.last_epoch) > stored * (1 + 1e-6):
             self.highest_rate = max(stored, _rate(schedule, int(_LATE * state.max_steps)))
             self._move(schedule, schedule.last_epoch)

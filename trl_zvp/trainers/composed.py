@@ -164,7 +164,7 @@ class ComposedTrainer(SupervisedHooks):
         """A script may change its plain `GRPOConfig` after the trainer has taken a copy."""
         if self._given_args is not self.args:
             now = dict(vars(self._given_args))
-            vars(self.args).update({name: x for name, x in now.items() if x is not self._given_values.get(name)})
+            self.args.__dict__.update({name: x for name, x in now.items() if x is not self._given_values.get(name)})
             self._given_values = now
 
     def _settle(self, is_resumed: bool) -> None:

@@ -16,6 +16,7 @@ from trl.trainer.utils import RepeatSampler, nanstd
 from trl_zvp.callbacks.budget import Budget
 from trl_zvp.errors import InputError, SamplingLimitError
 from trl_zvp.generation import adapters
+from trl_zvp.generation.prompts import Prompt
 from trl_zvp.heads.forward import ScoringPath
 from trl_zvp.method.groups import GroupKind
 from trl_zvp.method.rollouts import Rollouts
@@ -123,7 +124,7 @@ class TrainingHooks(SamplingHooks):
     def _score_at_once(self, inputs: Examples, once_graded: dict[str, object]) -> tuple[Batch, Rollouts]:
         generate, grade, judged = self._generate, self._calculate_rewards, []
 
-        def sample(prompts: list[object]) -> Any:
+        def sample(prompts: list[Prompt]) -> Any:
             generated = generate(prompts)
             judged.append(self._judged(inputs, prompts, generated, grade, whole=False))
             stack.enter_context(patched(self, **once_graded))
@@ -224,8 +225,8 @@ class TrainingHooks(SamplingHooks):
         batch, score = dict(inputs), self._get_per_token_logps_and_entropies
         del batch["advantages"]
 
-        def score_and_weigh(*args: object, **kwargs: object) -> tuple[Any, ...]:
-            outputs = score(*args, **kwargs)
+        def score_and_weigh(model: torch.nn.Module, *args: object, **kwargs: object) -> tuple[Any, ...]:
+            outputs = score(model, *args, **kwargs)
             if "advantages" not in batch:
                 batch["advantages"] = self.advantages(inputs, outputs[1].detach(), self.model.training)
             return outputs
