@@ -6,18 +6,14 @@ from .config import GRESOConfig as GRESOConfig
 from .config import MonitoredGRPOConfig as MonitoredGRPOConfig
 from .config import ZVPConfig as ZVPConfig
 from .data import load_problems as load_problems
-from .data.arithmetic import arithmetic_problems as arithmetic_problems
 from .data.arithmetic import last_number_reward as last_number_reward
 from .errors import InputError as InputError
-from .errors import NoVerdictError as NoVerdictError
 from .errors import SamplingLimitError as SamplingLimitError
 from .errors import ZVPWarning as ZVPWarning
 from .evaluation.evaluate import evaluate_model as evaluate_model
 from .evaluation.probe import probe_model as probe_model
 from .grading.formats import think_answer_reward as think_answer_reward
 from .grading.reward import math_reward as math_reward
-from .method.groups import GroupKind as GroupKind
-from .method.groups import classify_groups as classify_groups
 from .method.groups import group_signs as group_signs
 from .method.responses import Responses as Responses
 from .method.rules.zvp import zvp_advantages as zvp_advantages
@@ -25,7 +21,6 @@ from .publishing.export import export_model as export_model
 from .publishing.hub import push_run as push_run
 from .report.page import token_html as token_html
 from .report.page import write_report as write_report
-from .trainers.composed import ComposedTrainer as ComposedTrainer
 from .trainers.presets import DynamicSamplingTrainer as DynamicSamplingTrainer
 from .trainers.presets import GRESOTrainer as GRESOTrainer
 from .trainers.presets import MonitoredGRPOTrainer as MonitoredGRPOTrainer

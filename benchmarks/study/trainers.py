@@ -12,8 +12,9 @@ from transformers import AutoTokenizer, TrainerCallback
 
 from benchmarks.study import candidates
 from benchmarks.study.plan import DEPTH, GROUP, PROMPTS, SMALL_TASKS, Sizes
-from trl_zvp import ZVPConfig, arithmetic_problems, last_number_reward
+from trl_zvp import ZVPConfig, last_number_reward
 from trl_zvp.commands.compare.factory import halves
+from trl_zvp.data.arithmetic import arithmetic_problems
 
 CURVE = "curve.json"
 _COMMON: dict[str, Any] = {

@@ -8,8 +8,9 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support import MIXED, RIGHT, TOKENIZER, WRONG, Script, flags, make_trainer, settings, tiny_model
-from trl_zvp import ZVPConfig, arithmetic_problems, last_number_reward, probe_model
+from trl_zvp import ZVPConfig, last_number_reward, probe_model
 from trl_zvp.cli import main
+from trl_zvp.data.arithmetic import arithmetic_problems
 from trl_zvp.recipe import parse_recipe
 
 REWARDS = """

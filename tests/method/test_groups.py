@@ -3,7 +3,8 @@ from math import nan
 import pytest
 import torch
 
-from trl_zvp import GroupKind, classify_groups, group_signs
+from trl_zvp import group_signs
+from trl_zvp.method.groups import GroupKind, classify_groups
 
 
 @pytest.mark.parametrize(

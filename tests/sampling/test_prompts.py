@@ -6,7 +6,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from trl_zvp import GRESOConfig, GroupKind, InputError
+from trl_zvp import GRESOConfig, InputError
+from trl_zvp.method.groups import GroupKind
 from trl_zvp.sampling.prompts.greso import Skipping
 from trl_zvp.sampling.prompts.in_turn import InTurn
 

@@ -11,8 +11,9 @@ from accelerate.state import AcceleratorState, GradientState, PartialState
 from trl import GRPOConfig, GRPOTrainer
 
 from tests.support import ROOT, TOKENIZER, Script, make_trainer, prompts_dataset, step_logs
-from trl_zvp import ComposedTrainer, ZVPWarning
+from trl_zvp import ZVPWarning
 from trl_zvp.trainers import checks
+from trl_zvp.trainers.composed import ComposedTrainer
 
 # name: its first parameters
 METHODS = {
