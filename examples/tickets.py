@@ -1,6 +1,6 @@
 """Write a file of support tickets, each to be turned into JSON: `python examples/tickets.py tickets.jsonl`.
 
-Every row has an answer, by which a response is graded. Only the first 32 have a worked response to train on.
+Every row has an answer, by which a response is graded. Only the first 120 have a worked response to train on.
 docs/first-run.md goes from this file to a trained model.
 """
 
@@ -38,7 +38,7 @@ LAYOUTS = [
     "{name} here. {agent} told me to write. {complaint} My order number is {order}.",
 ]
 QUESTION = "Ticket: {ticket}\nReply in JSON with the keys customer, order and topic (billing, delivery or defect)."
-WORKED_ROWS = 32
+WORKED_ROWS = 120
 
 
 def make_row(rng: random.Random) -> dict[str, str]:

@@ -19,7 +19,7 @@ from trl_zvp.trainers import master_weights
 
 # RL needs varied responses, so the stage stays short however many worked responses there are.
 _ROWS_AN_UPDATE, _PASSES, _FEWEST_STEPS, _MOST_STEPS = 8, 3, 16, 64
-_ADAPTER_RATE, _FULL_RATE = 5e-4, 3e-5
+_ADAPTER_RATE, _FULL_RATE, _WIDTH = 5e-4, 3e-5, 2048  # the rates for a model of that width
 # The settings that describe the machine, and so hold for both stages.
 _SHARED = ("seed", "use_cpu", "bf16", "fp16", "tf32", "activation_checkpointing", "disable_tqdm", "ddp_backend")
 
@@ -48,6 +48,7 @@ def train_supervised(
     steps, rate = planned_steps(args, len(examples)), args.sft_learning_rate
     if rate is None:
         rate = _ADAPTER_RATE if is_peft_model(model) else _FULL_RATE
+        rate *= math.sqrt(_WIDTH / model.get_input_embeddings().weight.size(1))  # a narrow model needs more
     rows = math.ceil(_ROWS_AN_UPDATE / args.world_size)
     micro_batch = math.gcd(rows, args.per_device_train_batch_size)
     with tempfile.TemporaryDirectory() as scratch, _lent(model):
