@@ -71,13 +71,13 @@ def test_a_file_that_fails_fails_again():
 
 def test_a_class_without_brackets(tmp_path, model_dir, problem_file, capsys):
     write(
-        "judges.py", "class Judge:\n    def __call__(self, completions, **_):\n        return [1] * len(completions)\n"
+        "classes.py", "class Judge:\n    def __call__(self, completions, **_):\n        return [1] * len(completions)\n"
     )
-    assert main(["train", *flags("a", model_dir, problem_file, reward_funcs="judges.py:Judge")]) == 2
+    assert main(["train", *flags("a", model_dir, problem_file, reward_funcs="classes.py:Judge")]) == 2
     assert "written as Judge()" in capsys.readouterr().err
     with pytest.raises(InputError, match=r"written as Judge\(\)"):
-        make_trainer(tmp_path, extra={"reward_funcs": sys.modules["judges"].Judge})
-    assert main(["train", *flags("a", model_dir, problem_file, reward_funcs="judges.py:Judge()")]) == 0
+        make_trainer(tmp_path, extra={"reward_funcs": sys.modules["classes"].Judge})
+    assert main(["train", *flags("a", model_dir, problem_file, reward_funcs="classes.py:Judge()")]) == 0
     assert evaluate_model("a", problem_file, max_completion_length=1)["mean"]["acc@8"] == 1
 
 

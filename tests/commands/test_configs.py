@@ -30,8 +30,10 @@ def test_it_trains_for_a_step(tmp_path, model_dir, problem_file, name):
     assert (tmp_path / ("adapter_model.safetensors" if recipe.model.use_peft else "model.safetensors")).exists()
 
 
-def test_the_single_gpu_recipes_guard_against_collapse():
-    assert all(parse(name).args.zvp_collapse_guard for name in RECIPES if "/" not in name)
+def test_only_the_papers_configs_take_the_papers_formula():
+    for name in RECIPES:
+        args = parse(name).args
+        assert (args.zvp_entropy_peak, args.zvp_collapse_guard) == ("response" if "/" in name else "running", False)
 
 
 @pytest.mark.parametrize(

@@ -62,15 +62,15 @@ def test_the_hours_count_across_calls(model_dir, problem_file, capsys):
 @pytest.fixture
 def peaks_at_two(model_dir):
     Path("sums.csv").write_text("problem,answer\n" + "".join(f"{a}?,{a}\n" for a in range(16)))
+    Path("test.csv").write_text("problem,answer\n" + "".join(f"{a}!,{a}\n" for a in range(16)))
     Path("peak.py").write_text(
         "def reward(solution, trainer_state, **_):\n    most = [4, 6, 14, 2, 2][trainer_state.global_step]\n"
         "    return [float(int(s) < most) if i % 4 else 0.0 for i, s in enumerate(solution)]\n"
     )
     changes = {
         "reward_funcs": "peak.py:reward",
-        "eval_dataset_name": "sums.csv",
+        "eval_dataset_name": "test.csv",
         "max_steps": 4,
-        "train_on_held_out": True,
     }
     return ["train", *flags("run", model_dir, "sums.csv", **changes)]
 

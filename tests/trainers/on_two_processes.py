@@ -56,7 +56,11 @@ TWICE = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4, "nu
 # name: the script's arguments, the settings of both trainers, and ours alone
 SKIPS = {
     "rows move": ({"correctness": LOPSIDED, "tool_mask": True}, {"loss_type": "grpo"}, {}),
-    "rows move, vllm": ({"correctness": LOPSIDED}, {"loss_type": "vespo"}, {}),
+    "rows move, vllm": (
+        {"correctness": LOPSIDED},
+        {"loss_type": "vespo", "vllm_importance_sampling_mode": "sequence_mask"},
+        {},
+    ),
     "padded": ({"correctness": LOPSIDED}, {"loss_type": "dr_grpo"}, {"pack_tokens": False}),
     "bnpo": ({"correctness": LOPSIDED}, {"loss_type": "bnpo"}, {}),
     "one row": (ONE_LEFT, {"mask_truncated_completions": True, "importance_sampling_level": "sequence"}, {}),

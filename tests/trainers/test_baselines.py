@@ -157,6 +157,7 @@ def test_a_resumed_run_is_the_unbroken_run(tmp_path, trainer_class):
         trainer = make_trainer(tmp_path, script, trainer_class, **changes)
         trainer.train(checkpoint)
         state = json.loads((tmp_path / "checkpoint-6" / "rollout_state.json").read_text())
+        del state["update_seconds"]
         return trainer.model.lm_head.weight.tolist(), state, script.generated
 
     *unbroken, prompts = run(None)
@@ -186,7 +187,7 @@ def test_the_schedule_follows_a_rollout_budget(tmp_path, trainer_class, rates):
 @both
 def test_a_budget_that_buys_no_batch_says_so(tmp_path, trainer_class):
     trainer = make_trainer(tmp_path, Script([RIGHT, MIXED, WRONG, WRONG]), trainer_class, max_rollouts=24)
-    with pytest.warns(ZVPWarning, match="24 rollouts ran out"):
+    with pytest.warns(ZVPWarning, match="budget ran out"):
         assert not weight_change(trainer).any()
 
 

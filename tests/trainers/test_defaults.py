@@ -62,9 +62,11 @@ def test_the_defaults_are_settled_and_announced(tmp_path, config_class, capsys):
 def test_a_value_that_was_set_on_purpose_wins(tmp_path):
     own = {"disable_dropout": False, "vllm_importance_sampling_mode": "sequence_mask", "master_weights": False}
     best = {"eval_strategy": "steps", "save_strategy": "steps", "load_best_model_at_end": True}
-    model = get_peft_model(tiny_model().bfloat16(), LoraConfig(target_modules=["q_proj"]), autocast_adapter_dtype=False)
+    model = tiny_model().bfloat16()
     extra = {"eval_dataset": prompts_dataset(2)}
-    trainer = make_trainer(tmp_path, model=model, extra=extra, beta=0.1, metric_for_best_model="loss", **own | best)
+    trainer = make_trainer(
+        tmp_path, model=model, extra=extra, num_iterations=2, metric_for_best_model="loss", **own | best
+    )
     trainer.train()
     assert {name: getattr(trainer.args, name) for name in own} == own
     assert (trainer.args.metric_for_best_model, trainer.args.greater_is_better) == ("eval_loss", False)

@@ -247,13 +247,6 @@ def test_an_option_that_defeats_the_shaping_warns_once(tmp_path, option):
     assert zvp_warnings(lambda: make_trainer(tmp_path, zvp_alpha=0, **option))[1] == []
 
 
-@pytest.mark.parametrize(("mode", "warns"), [("sequence_mask", 1), ("token_truncate", 0)])
-def test_vllms_sequence_mask_defeats_the_shaping(tmp_path, monkeypatch, mode, warns):
-    monkeypatch.setattr("trl.trainer.grpo_trainer.VLLMGeneration", lambda **_: None)
-    _, messages = zvp_warnings(lambda: make_trainer(tmp_path, use_vllm=True, vllm_importance_sampling_mode=mode))
-    assert ["token_truncate" in message for message in messages] == [True] * warns
-
-
 def test_too_few_prompts_for_a_batch(tmp_path):
     with pytest.raises(InputError, match=r"3 prompts.*takes 4"):
         make_trainer(tmp_path, Script([RIGHT] * 3)).train()

@@ -25,11 +25,13 @@ def test_the_gradient_passes_through_4_bit_layers_after_an_evaluation(tmp_path, 
         return torch.cat([p.detach().float().flatten() for name, p in model.named_parameters() if "lora_B" in name])
 
     actual, expected = step(True), step(False)
-    assert (actual - expected).norm() < 0.02 * expected.norm()  # TRL keeps QLoRA's adapter in bf16
+    assert (actual - expected).norm() < 0.02 * expected.norm()
 
 
-@pytest.mark.parametrize("kind", ["qlora", "qdora", "lora in bf16"])
-def test_an_adapter_in_half_precision_resumes_to_the_weights_of_an_unbroken_run(tmp_path, kind):
+@pytest.mark.parametrize(
+    ("kind", "master_weights"), [("qlora", True), ("qlora", False), ("qdora", False), ("lora in bf16", False)]
+)
+def test_an_adapter_in_half_precision_resumes_to_the_weights_of_an_unbroken_run(tmp_path, kind, master_weights):
     tiny_model(hidden_size=64, intermediate_size=64, head_dim=32).save_pretrained(tmp_path / "base")
     options = {"quantization_config": BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")}
     changes = {"bf16": True, "max_steps": 2, "save_strategy": "steps", "save_steps": 1, "optim": "adamw_torch"}
@@ -41,9 +43,11 @@ def test_an_adapter_in_half_precision_resumes_to_the_weights_of_an_unbroken_run(
         torch.manual_seed(0)
         adapter = LoraConfig(target_modules=["v_proj"], use_dora=kind == "qdora")
         model = get_peft_model(base, adapter, autocast_adapter_dtype="q" in kind)
-        make_trainer(tmp_path / "run", Script(), model=model, **changes).train(checkpoint)
+        make_trainer(tmp_path / "run", Script(), model=model, master_weights=master_weights, **changes).train(
+            checkpoint
+        )
         return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
 
     unbroken = run(None)
-    assert any(weight.dtype == torch.bfloat16 for weight in unbroken.values())
+    assert any(weight.dtype == torch.bfloat16 for weight in unbroken.values()) != master_weights
     torch.testing.assert_close(run(str(tmp_path / "run" / "checkpoint-1")), unbroken, rtol=0, atol=0)

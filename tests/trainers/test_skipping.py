@@ -109,7 +109,8 @@ def test_every_loss_against_the_reference(tmp_path, loss_type):
 @pytest.mark.parametrize(
     ("shared", "own"),
     [
-        ({"importance_sampling_level": "sequence", "off_policy_mask_threshold": 0.0, "scale_rewards": "batch"}, {}),
+        # At a threshold of 0, rounding would decide which rows the first pass masks.
+        ({"importance_sampling_level": "sequence", "off_policy_mask_threshold": 1e-5, "scale_rewards": "batch"}, {}),
         ({"gradient_accumulation_steps": 3, "steps_per_generation": 4, "max_steps": 4, "loss_type": "grpo"}, {}),
         ({"multi_objective_aggregation": "normalize_then_sum", "pad_to_multiple_of": 16}, {"entropy_backend": "trl"}),
         ({"loss_type": "dr_grpo", "scale_rewards": "none"}, {"pack_tokens": False, "entropy_backend": "trl"}),
@@ -255,7 +256,7 @@ def experts():
         ({"entropy_coef": 0.5}, {}, "entropy bonus"),
         ({"top_entropy_quantile": 0.5}, {}, "top_entropy_quantile"),
         ({"neftune_noise_alpha": 5.0}, {}, "NEFTune"),
-        ({}, {"build": lambda: tiny_model(attention_dropout=0.2)}, "dropout"),
+        ({"disable_dropout": False}, {"build": lambda: tiny_model(attention_dropout=0.2)}, "dropout"),
         ({"router_aux_loss_coef": 0.5}, {"build": experts}, "auxiliary loss"),
     ],
 )

@@ -22,6 +22,7 @@ class InTurn:
     def __init__(self, data: Any, settings: Any) -> None:
         self._data, self.settings = data, settings
         self.size = len(data) if isinstance(data, Sized) else None
+        self._generator, self._orders_drawn = torch.Generator().manual_seed(settings.seed), 0
         self._seek(0, 0)
 
     def next_row(self) -> NumberedRow:
@@ -76,7 +77,15 @@ class InTurn:
             # A shuffled stream doesn't tell a row's place, so a row is known by its content.
             digests = ((hashlib.sha256(repr(row).encode()), row) for row in islice(stream, position, None))
             return ((int(digest.hexdigest()[:13], 16), row) for digest, row in digests)
-        order, generator = torch.arange(self.size), torch.Generator().manual_seed(seed)
-        for _ in range((epoch + 1) * shuffles):
-            order = torch.randperm(self.size, generator=generator)
+        order = self._order(epoch) if shuffles else torch.arange(self.size)
         return ((row, self._data[row]) for row in order[position:].tolist())
+
+    def _order(self, epoch: int) -> torch.Tensor:
+        """TRL's sampler draws the orders of all epochs from one generator, so a resumed run draws the earlier ones."""
+        if self._orders_drawn > epoch:
+            self._generator.manual_seed(self.settings.seed)
+            self._orders_drawn = 0
+        while self._orders_drawn <= epoch:
+            order = torch.randperm(len(self._data), generator=self._generator)
+            self._orders_drawn += 1
+        return order
