@@ -256,7 +256,7 @@ def _imported_files(imports: list[ast.Import | ast.ImportFrom], file: Path) -> I
     places = [root for root in map(os.path.abspath, sys.path) if not _is_installed(os.path.join(root, ""))]
     for node in imports:
         level, package = getattr(node, "level", 0), getattr(node, "module", None) or ""
-        for root in [file.parents[level - 1]] if level else [file.parent, *places]:
+        for root in [str(file.parents[level - 1])] if level else [str(file.parent), *places]:
             for module in [package, *(f"{package}.{alias.name}" for alias in node.names)]:
                 if module or level:
                     place = os.path.join(root, *filter(None, module.split(".")))

@@ -87,6 +87,7 @@ class Task:
     stop_strings: list[str] | None = None
     rewards_seen: dict[str, list[float]] = field(default_factory=dict)  # `GroupClassifier.seen`
     held_out: dict[str, Any] = field(default_factory=dict)  # as arguments of `evaluate_model`
+    lowest_trained_key: str | None = None  # where problems were held out of the training data: those below it
     folder: str = field(default_factory=os.getcwd)  # that paths start from
 
     def of_role(self, *roles: str) -> list[Code]:

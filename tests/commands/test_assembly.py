@@ -10,7 +10,7 @@ from peft import LoraConfig, get_peft_model
 from PIL import Image
 
 from tests.support import TOKENIZER, flags, tiny_model
-from trl_zvp import InputError, load_problems
+from trl_zvp import InputError, evaluate_model, load_problems
 from trl_zvp.commands.assembly import Assembly, held_out_options
 from trl_zvp.data.columns import likely_worked_column, worked_responses
 from trl_zvp.data.overlap import problem_keys
@@ -163,3 +163,13 @@ def test_a_setting_that_cannot_apply_is_refused(tmp_path, model_dir, problem_fil
     with pytest.raises(InputError, match="lora_r can't apply without an adapter"):
         assemble(model_dir, problem_file, lora_r=4).arguments()
     assert assemble(model_dir, problem_file, lora_r=4, use_peft=False).arguments()["peft_config"] is None
+
+
+def test_eval_stops_where_trained_problems_would_take_the_place_of_held_out_ones(tmp_path, model_dir):
+    data, run = sums(tmp_path / "all.jsonl", range(30)), tmp_path / "run"
+    assemble(model_dir, data, held_out_problems=10).trainer().save_model(str(run))
+    options = {"num_samples": 1, "max_completion_length": 1}
+    assert len(evaluate_model(run, **options)["details"]["all"]["right"]) == 10
+    sums(tmp_path / "all.jsonl", range(3, 30))
+    with pytest.raises(InputError, match="some may have been trained on"):
+        evaluate_model(run, output_dir=tmp_path / "again", **options)

@@ -256,3 +256,11 @@ def test_held_out_scores_need_no_loss(tmp_path):
     full, quick = (make_trainer(tmp_path, extra=extra, eval_with_loss=each).evaluate() for each in (True, False))
     assert "eval_loss" in full.keys() - quick.keys()
     assert (quick["eval_acc@4"], quick["eval_reward"]) == (full["eval_acc@4"], full["eval_reward"])
+
+
+def test_the_held_out_reward_weighs_every_problem_alike(tmp_path):
+    def last_only(row, **_):
+        return [float(each == 8) for each in row]
+
+    metrics = make_trainer(tmp_path, extra={"reward_funcs": last_only}).evaluate(prompts_dataset(9))
+    assert metrics["eval_reward"] == metrics["eval_rewards/last_only/mean"] == pytest.approx(1 / 9)

@@ -163,6 +163,8 @@ class Assembly:
         # `eval` scores a run on mathematics by the paper's benchmarks, unless it has held out its own problems.
         own = own if task.held_out_problems or not self.task.is_math else {}
         self.task = replace(self.task, template=self.template, held_out=own, data=str(task.dataset_name))
+        if task.held_out_problems and not (task.train_on_held_out or task.environment_factory):
+            self.task = replace(self.task, lowest_trained_key=min(train.keys))
 
     @property
     def saved(self) -> SavedModel:

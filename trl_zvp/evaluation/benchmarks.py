@@ -15,7 +15,7 @@ from datasets import Dataset
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 from trl_zvp.data.images import has_images
-from trl_zvp.data.overlap import problem_keys
+from trl_zvp.data.overlap import parse_split, problem_keys
 from trl_zvp.data.problems import Problems, read_problems
 from trl_zvp.data.sources import hub_source
 from trl_zvp.data.templates import TEMPLATES, Template, settle_template, template_fields
@@ -102,6 +102,8 @@ def read_benchmarks(
         logger.warning("The run has no prompt template for this data, so the default is used. See --prompt_template.")
     template = template or "auto"
     read = [read_held_out(source, math_answers=task.is_math, template=template, **reading) for source in sources]
+    for source, problems in zip(sources, read, strict=True):
+        _require_untrained(source, problems, task)
     images = any(problems.has_images for problems in read)
     processor, as_chat = _processor(config, saved, images), config.keep_chat_template or task.is_agent or images
     tokenizer = getattr(processor, "tokenizer", processor)
@@ -111,6 +113,16 @@ def read_benchmarks(
         for source, problems in zip(sources, read, strict=True)
     ]
     return replace(task, template=template), benchmarks, processor
+
+
+def _require_untrained(source: PathOrName, problems: Problems, task: Task) -> None:
+    """Held-out problems are found anew in the training file. Once some are gone, trained ones would move up."""
+    is_held_out = parse_split(problems.split)[1] and os.path.basename(source) == os.path.basename(task.data or "")
+    if is_held_out and task.lowest_trained_key and max(problems.keys) >= task.lowest_trained_key:
+        raise InputError(
+            f"{source} no longer gives the problems that this run held out, so some may have been trained on. Restore "
+            "the file, or give other problems with --benchmarks."
+        )
 
 
 def _processor(config: EvalConfig, saved: SavedModel, images: bool) -> PreTrainedTokenizerBase | ProcessorMixin:

@@ -13,7 +13,7 @@ from trl_zvp.heads.attention import chosen_kernels
 from trl_zvp.heads.forward import ScoringPath
 from trl_zvp.heads.packing import IGNORED
 
-Comparison = list[tuple[str, Tensor, Tensor]]  # a name, our values and the right ones
+ValuePairs = list[tuple[str, Tensor, Tensor]]  # a name, our values and the right ones
 
 _TOLERANCE = 0.01  # relative. In bf16 a right kernel alone stays within 0.4%
 # In bf16, rounding alone moved SmolLM2's by up to 0.6%, 2% and 18%. So this finds only a wrong layout or formula, and
@@ -22,7 +22,7 @@ _HALF_TOLERANCES = {"log-probabilities": 0.03, "entropies": 0.1, "gradients": 0.
 
 
 def first_fault(
-    compare: Callable[[], Comparison], source: str, tolerances: dict[str, float] | None = None
+    compare: Callable[[], ValuePairs], source: str, tolerances: dict[str, float] | None = None
 ) -> str | None:
     """The error that `compare` raises, or its first values that differ from those of `source`."""
     try:
@@ -41,7 +41,7 @@ def first_fault(
 def path_fault(path: ScoringPath, model: PreTrainedModel, half_precision: bool) -> str | None:
     """What goes wrong on `path` for a routed model, or `None`. It changes no weight, gradient or random state."""
 
-    def compare() -> Comparison:
+    def compare() -> ValuePairs:
         expected, actual = _results(model, model, path), _results(path.bind(model), model, path)
         return list(zip(_HALF_TOLERANCES, actual, expected, strict=False))
 

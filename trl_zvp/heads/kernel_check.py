@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import PretrainedConfig, PreTrainedModel
 
 from trl_zvp.heads.attention import packed_attention
-from trl_zvp.heads.check import Comparison, first_fault
+from trl_zvp.heads.check import ValuePairs, first_fault
 from trl_zvp.heads.layers import attention_layers
 from trl_zvp.heads.packing import IGNORED, pack
 from trl_zvp.heads.table import Head
@@ -20,7 +20,7 @@ _TOKENS, _HIDDEN_SIZE = 32, 128
 def head_fault(head: Head, config: PretrainedConfig, device: torch.device, dtype: torch.dtype) -> str | None:
     """What goes wrong in `head` for the vocabulary of a model's text `config`, or `None`."""
 
-    def compare() -> Comparison:
+    def compare() -> ValuePairs:
         generator = torch.Generator(device).manual_seed(0)
         # Every logit is a small multiple of 1/4, which half precision holds exactly.
         hidden, weight = (
@@ -61,7 +61,7 @@ def _attention_fault(size: int, group: int, device: torch.device, dtype: torch.d
     """For heads of this `size`, of which each `group` shares a key head."""
     heads = (2 * group, 2, 2)
 
-    def compare() -> Comparison:
+    def compare() -> ValuePairs:
         # Three prompts, each with one response.
         ids = torch.arange(3 * 24, device=device).view(3, 24)
         mask = torch.arange(24, device=device) < torch.tensor([[24], [20], [6]], device=device)
@@ -69,7 +69,7 @@ def _attention_fault(size: int, group: int, device: torch.device, dtype: torch.d
         assert packed is not None
         owner, distance = packed.source // 24, packed.positions[:, None] - packed.positions
         generator = torch.Generator().manual_seed(0)
-        rows: Comparison = []
+        rows: ValuePairs = []
         *inputs, upstream = (
             torch.randn(1, count, len(owner), size, generator=generator).to(device, dtype).float().requires_grad_()
             for count in (*heads, heads[0])

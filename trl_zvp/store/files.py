@@ -72,6 +72,12 @@ def read_json(path: Path) -> Any:
         raise InputError(f"Can't read {path}: {error}") from error
 
 
+def rollout_state(checkpoint: Path) -> Record:
+    """What a checkpoint holds beside TRL's own state. One from a stock `GRPOTrainer` holds nothing."""
+    state, clock = (file.read(checkpoint) if file.exists(checkpoint) else {} for file in (ROLLOUT_STATE, CLOCK))
+    return upgrades.with_clock(state, clock)
+
+
 def stored_results(run: Path) -> Iterator[Record]:
     """The results of `trl-zvp eval` in the folder `run` or one folder down. Other tools' results are passed over."""
     for path in sorted([*run.glob(RESULTS.name), *run.glob(f"*/{RESULTS.name}")]):

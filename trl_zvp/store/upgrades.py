@@ -42,6 +42,11 @@ def named_base(setup: Stored) -> dict[str, Any]:
     return {**setup, "base": base | {"kept": "base"}} if base.get("kept") else dict(setup)
 
 
+def with_clock(state: Stored, clock: Stored) -> dict[str, Any]:
+    """A comparison kept the seconds of its updates in a file of their own."""
+    return {"update_seconds": clock.get("seconds", 0.0), **state}
+
+
 def with_pickled_settings(command: Stored, run: Path) -> Stored:
     """The first release kept most of a run's settings only in its pickled arguments."""
     pickles = [*run.glob("training_args.bin"), *run.glob("checkpoint-*/training_args.bin")]

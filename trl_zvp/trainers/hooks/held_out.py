@@ -86,7 +86,7 @@ class HeldOutHooks(TrainingHooks):
         if (rollouts := self.tracker.pop_evaluation(data)) is None:
             return output
         self.evaluated = rollouts
-        self.record(rollouts.metrics(), replace=True)  # of all problems, and not a mean over uneven batches
+        self.record(rollouts.metrics() | self._mean_rewards(rollouts), replace=True)
         binary, settings = self.classifier.is_right_or_wrong(rollouts), self.args
         scores = mean_scores(rollouts, binary)
         if (
@@ -121,6 +121,12 @@ class HeldOutHooks(TrainingHooks):
         return self.evaluated
 
     # Each problem's score
+
+    def _mean_rewards(self, rollouts: Rollouts) -> dict[str, float]:
+        """Over all problems. TRL's mean of the batches' means gives those of a short last batch more weight."""
+        means = rollouts.rewards.flatten(0, 1).nanmean(dim=0).tolist()
+        named = zip(self.reward_func_names, means, strict=True)
+        return {"reward": rollouts.total.nanmean().item()} | {f"rewards/{name}/mean": mean for name, mean in named}
 
     def gain_over_start(self) -> Gain | None:
         """The latest evaluation of `eval_dataset` beside one of the starting model, if there are both."""

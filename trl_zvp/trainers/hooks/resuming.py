@@ -13,7 +13,7 @@ from transformers import TrainerState
 from trl_zvp import defaults
 from trl_zvp.errors import InputError
 from trl_zvp.patching import patched
-from trl_zvp.store.files import CLOCK, ROLLOUT_STATE
+from trl_zvp.store.files import ROLLOUT_STATE, rollout_state
 from trl_zvp.store.fingerprint import departure
 from trl_zvp.store.record import trainer_record
 from trl_zvp.store.saved_models import weights_folder
@@ -65,11 +65,9 @@ class ResumingHooks(HeldOutHooks):
         if checkpoint is None:
             return
         folder = Path(checkpoint)
-        state = ROLLOUT_STATE.read(folder) if ROLLOUT_STATE.exists(folder) else {}
-        if CLOCK.exists(folder):
-            state.setdefault("update_seconds", CLOCK.read(folder)["seconds"])
+        state = rollout_state(folder)
         self.tracker.restore(state, self.state.global_step)
-        self.budget.restart(state.get("seconds", 0.0), state.get("update_seconds", 0.0))
+        self.budget.restart(state.get("seconds", 0.0), state["update_seconds"])
         more_hours = (self.args.max_hours or 0) > (state.get("max_hours") or math.inf)
         self.budget.resume(self.args, self.state, self.lr_scheduler, more_hours)
         if "micro_steps" in state:
