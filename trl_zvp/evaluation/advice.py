@@ -50,7 +50,7 @@ def _advice(
     if fault("no_reward"):
         advice = (
             f"{DIAGNOSES['no_reward'].finding} If the responses above are in another format than the grader reads, ask "
-            "for that format in the prompt. Otherwise write worked responses for 30 or more problems in a new column, "
+            "for that format in the prompt. Otherwise write worked responses for about 100 problems in a new column, "
             "and name it in sft_column."
         )
         return advice, f"probe {flags}"
