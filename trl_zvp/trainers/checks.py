@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from trl_zvp.choices import Method
 from trl_zvp.config import MonitoredGRPOConfig
+from trl_zvp.data.images import IMAGE_COLUMNS
 from trl_zvp.errors import InputError, ZVPWarning
 
 TESTED = {"trl": ">=1.16,<1.21", "transformers": ">=5.23,<5.28"}
@@ -39,7 +40,7 @@ def require_usable_data(data: object, args: MonitoredGRPOConfig, method: Method)
     if not method.has_rounds:
         return
     refusal = f"The method {method.name} picks its own prompts, so it doesn't take {{}}. ZVPTrainer does."
-    if data is not None and {"image", "images"} & set(data.column_names or ()):
+    if data is not None and set(IMAGE_COLUMNS) & set(data.column_names or ()):
         raise InputError(refusal.format("images in train_dataset"))
     if args.remove_unused_columns:
         raise InputError(refusal.format("remove_unused_columns=True"))

@@ -6,13 +6,14 @@ import json
 from datasets import Dataset
 
 from trl_zvp.choices import Method
+from trl_zvp.data.images import IMAGE_COLUMNS
 from trl_zvp.store.record import DATA, MODEL, RunRecord
 from trl_zvp.task import Task
 
 
 def data_digest(data: object) -> str | None:
     """Of every cell of a data set. `None` for a stream, or for images, which would all have to be decoded."""
-    if not isinstance(data, Dataset) or {"image", "images"} & set(data.column_names):
+    if not isinstance(data, Dataset) or set(IMAGE_COLUMNS) & set(data.column_names):
         return None
     digest = hashlib.sha256()
     for rows in data.with_format(None).iter(1000):

@@ -14,6 +14,7 @@ from peft import get_peft_model_state_dict, set_peft_model_state_dict
 from trl import is_conversational
 
 from trl_zvp.data.columns import worked_responses
+from trl_zvp.data.images import IMAGE_COLUMNS
 from trl_zvp.data.overlap import problem_keys
 from trl_zvp.errors import InputError
 from trl_zvp.store.loading import end_of_turn_token
@@ -85,7 +86,7 @@ class SupervisedHooks(StoringHooks):
         data, column, tokenizer = self.train_dataset, self.args.sft_column, self.text_tokenizer
         if self.is_fsdp_enabled or self.is_deepspeed_enabled:
             raise InputError("sft_column can't be used with FSDP or DeepSpeed. Run TRL's SFTTrainer first.")
-        if not isinstance(data, Dataset) or {"image", "images"} & set(data.column_names) or self.environment_factories:
+        if not isinstance(data, Dataset) or set(IMAGE_COLUMNS) & set(data.column_names) or self.environment_factories:
             raise InputError("sft_column needs prompts of text in a Dataset, and no stream, images or environment.")
 
         texts = worked_responses(data, column)
