@@ -3,7 +3,7 @@
 from collections import deque
 from typing import NamedTuple
 
-from trl_zvp.generation.cache import CacheBudget, Row
+from trl_zvp.generation.cache import CacheBudget, Request
 from trl_zvp.heads.micro_batches import ResponseSize
 
 
@@ -14,7 +14,7 @@ class Decoding(NamedTuple):
 
 def with_generate(sizes: list[ResponseSize], limit: int, budget: CacheBudget) -> Decoding:
     """Through the package's own policy for a full cache."""
-    lengths = {Row([size.group] * size.prompt, limit): size.response for size in sizes}
+    lengths = {Request([size.group] * size.prompt, limit): size.response for size in sizes}
     steps = read_again = 0
     while batch := budget.admit(list(lengths)):
         read_again += sum(row.length for row in batch if row.response)

@@ -1,12 +1,12 @@
 from .callbacks.live import LiveCurves as LiveCurves
-from .commands.compare import compare as compare
-from .commands.tune import tune as tune
+from .commands.compare.schedule import compare as compare
+from .commands.tune.command import tune as tune
 from .config import DynamicSamplingConfig as DynamicSamplingConfig
 from .config import GRESOConfig as GRESOConfig
 from .config import MonitoredGRPOConfig as MonitoredGRPOConfig
 from .config import ZVPConfig as ZVPConfig
-from .data import load_problems as load_problems
 from .data.arithmetic import last_number_reward as last_number_reward
+from .data.problems import load_problems as load_problems
 from .errors import InputError as InputError
 from .errors import SamplingLimitError as SamplingLimitError
 from .errors import ZVPWarning as ZVPWarning

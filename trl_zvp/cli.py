@@ -16,7 +16,7 @@ from trl_zvp.grading.calls import arose_in_reward
 from trl_zvp.redaction import without_secrets
 
 _RECIPE_COMMANDS = ("probe", "check", "train")  # their help is that of TRL's parser
-_ON_TOP_OF_RECIPES = ("init", "probe", "check", "compare", "tune")  # they get the flags as typed
+_ON_TOP_OF_RECIPES = (*_RECIPE_COMMANDS, "init", "compare", "tune")  # they get the flags as typed
 
 
 class _Command(argparse.ArgumentParser):
@@ -63,34 +63,34 @@ def build_parser() -> argparse.ArgumentParser:
     add("--output", metavar="FILE.yaml", help="a new file")
 
     command("probe", "commands.probe:probe", "sample without training, and say whether RL-ZVP can help")
-    command("check", "commands.check:check", "measure a recipe's memory and time, and test its gradient against TRL's")
+    command(
+        "check",
+        "commands.check.command:check",
+        "measure a recipe's memory and time, and test its gradient against TRL's",
+    )
     command("train", "commands.train:train", "train with RL-ZVP or a rival method")
 
-    summary = "train several methods on several seeds, and say which is better; other flags are those of train"
-    add = command("compare", "commands.compare.schedule:compare_command", summary, "commands.compare:compare")
-    add("--config", metavar="FILE.yaml", help="the recipe")
-    add(
-        "--methods",
-        nargs="+",
-        metavar="METHOD[:KEY=VALUE,...]",
-        help="zvp, grpo, right_only and others; the first is the baseline",
+    def experiment(name: str, calls: str, summary: str, defaults_from: str = "") -> Callable[..., object]:
+        add = command(name, calls, f"{summary}; other flags are those of train", defaults_from)
+        add("--config", metavar="FILE.yaml", help="the recipe")
+        add("--methods", nargs="+", metavar="METHOD[:KEY=VALUE,...]", help="zvp, grpo, right_only and others")
+        add("--benchmarks", nargs="+", metavar="NAME_OR_FILE", help="(the recipe's held-out data)")
+        add("--workers", type=int, help="runs at a time (one for each GPU)")
+        add("--output_dir")
+        return add
+
+    summary = "train several methods on several seeds, and say which is better than the first"
+    add = experiment(
+        "compare", "commands.compare.schedule:compare_command", summary, "commands.compare.schedule:compare"
     )
     add("--seeds", type=int, help="how many")
     add("--budget", help="what is equal among the methods: rollouts, updates or seconds")
     add("--budget_size", type=float, help="(for rollouts and updates: the recipe's length)")
-    add("--benchmarks", nargs="+", metavar="NAME_OR_FILE", help="(the recipe's held-out data)")
-    add("--workers", type=int, help="runs at a time (one for each GPU)")
     add("--tune", **switch, help="first find each method's own learning rate")
-    add("--output_dir")
 
-    summary = "spend some hours on the best model: search rates, then train the winner; other flags are those of train"
-    add = command("tune", "commands.tune:tune", summary)
-    add("--config", metavar="FILE.yaml", help="the recipe")
-    add("--methods", nargs="+", metavar="METHOD[:KEY=VALUE,...]")
+    summary = "spend some hours on the best model: search rates, then train the winner"
+    add = experiment("tune", "commands.tune.command:tune", summary)
     add("--hours", type=float, required=True, help="for everything; it may be a fraction")
-    add("--benchmarks", nargs="+", metavar="NAME_OR_FILE", help="(the recipe's held-out data)")
-    add("--workers", type=int, help="trials at a time (one for each GPU)")
-    add("--output_dir")
 
     summary = "score a model on held-out problems; run it again to resume"
     add = command("eval", "commands.evaluate:evaluate", summary)
@@ -142,13 +142,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     has_recipe = "config" in options or any(flag.partition("=")[0] == "--dataset_name" for flag in flags)
     if command in _ON_TOP_OF_RECIPES or (command == "eval" and has_recipe):
         options["flags"] = flags
-    elif flags and command not in _RECIPE_COMMANDS:
+    elif flags:
         parser.error(f"unrecognized arguments: {' '.join(flags)}")
     try:
         with warnings.catch_warnings():
             _print_messages_plainly()
-            if command in ("probe", "train"):
-                options["recipe"] = resolve_name("trl_zvp.recipe:parse_recipe")(flags, f"trl-zvp {command}")
             resolve_name(calls)(**options)
     except (InputError, CheckError, NoVerdictError, SamplingLimitError, OSError) as error:
         if arose_in_reward(error):
@@ -156,9 +154,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"trl-zvp: error: {without_secrets(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
-        print(
-            "trl-zvp: interrupted. The same train, eval, compare or tune command resumes from what is saved.",
-            file=sys.stderr,
-        )
+        print("trl-zvp: interrupted. Run the same command again to go on.", file=sys.stderr)
         return 130
     return 0

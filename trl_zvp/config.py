@@ -15,12 +15,23 @@ from trl_zvp.choices import CHOICES, Method
 from trl_zvp.errors import InputError, require_choice, require_count, require_number
 from trl_zvp.method.rules.zvp import ENTROPY_PEAKS, SHAPINGS
 from trl_zvp.sampling.prompts.greso import P_RANGE
+from trl_zvp.store.sampling import Sampling
+from trl_zvp.store.upgrades import EARLIER_DEFAULTS
 
-ENTROPY_BACKENDS = ("auto", "liger", "trl")
 LENGTH = ("max_steps", "num_train_epochs", "max_rollouts", "max_hours")
-_RANGES: dict[str, tuple[float, ...]] = dict.fromkeys(["zvp_alpha", "zvp_positive_weight", "zvp_negative_weight"], (0,))
+# The limits of each number, the least value of each count, and the values of each choice.
+_RANGES: dict[str, tuple[float, ...]] = {"zvp_reward_threshold": (), "max_hours": (1e-6,), "sft_learning_rate": (0,)}
+_RANGES |= dict.fromkeys(["zvp_alpha", "zvp_positive_weight", "zvp_negative_weight"], (0,))
 _RANGES |= dict.fromkeys(["greso_p_step", "greso_target_easy", "greso_target_hard"], (0, 1))
 _RANGES |= dict.fromkeys(["greso_p_easy", "greso_p_hard"], P_RANGE)
+_COUNTS = {
+    "sft_steps": 0,
+    "max_sampling_rounds": 1,
+    "fill_after_rounds": 1,
+    "max_rollouts": 1,
+    "greso_min_round_size": 1,
+}
+_VALUES = {"entropy_backend": ("auto", "liger", "trl"), "zvp_shaping": SHAPINGS, "zvp_entropy_peak": ENTROPY_PEAKS}
 # The beginnings of the settings that concern a run's length, logs, evaluation, files or hardware.
 _HARMLESS = (
     "max_steps|num_train_epochs|max_rollouts|max_hours|max_sampling_rounds|resume_from|output_dir|save_|enable_jit|do_|run_name|"
@@ -161,7 +172,7 @@ class MonitoredGRPOConfig(GRPOConfig):
             return args
         adopted: MonitoredGRPOConfig = object.__new__(cls)  # TRL's __post_init__ can't run twice
         adopted.__dict__.update(vars(args))
-        for name in defaults.EARLIER.keys() & GRPOConfig.__dataclass_fields__.keys():
+        for name in EARLIER_DEFAULTS.keys() & GRPOConfig.__dataclass_fields__.keys():
             if getattr(args, name) == getattr(GRPOConfig, name):
                 setattr(adopted, name, None)
         defaults.settle(adopted)
@@ -172,33 +183,28 @@ class MonitoredGRPOConfig(GRPOConfig):
         """Whether the user made a plain `GRPOConfig`, which takes none of these settings."""
         return "zvp_alpha" not in vars(self)
 
+    @property
+    def sampling(self) -> Sampling:
+        """That of held-out scores during training."""
+        return Sampling.of(vars(self))
+
     def validate(self) -> None:
         """Raise `InputError` for a setting outside its valid values."""
-        if self.zvp_reward_threshold is not None:
-            require_number("zvp_reward_threshold", self.zvp_reward_threshold)
-        if self.max_hours is not None:
-            require_number("max_hours", self.max_hours, low=1e-6)
         if isinstance(self.zvp_correctness_reward, list) and len(self.zvp_correctness_reward) == 1:
             self.zvp_correctness_reward = self.zvp_correctness_reward[0]
-        require_choice("entropy_backend", self.entropy_backend, ENTROPY_BACKENDS)
-        require_choice("zvp_shaping", self.zvp_shaping, SHAPINGS)
-        if self.zvp_entropy_peak is not None:
-            require_choice("zvp_entropy_peak", self.zvp_entropy_peak, ENTROPY_PEAKS)
-        if self.sft_steps is not None:
-            require_count("sft_steps", self.sft_steps, low=0)
-        if self.sft_learning_rate is not None:
-            require_number("sft_learning_rate", self.sft_learning_rate, low=0)
-        for name, limits in _RANGES.items():
-            require_number(name, getattr(self, name), *limits)
-        for name in ("max_sampling_rounds", "fill_after_rounds", "max_rollouts", "greso_min_round_size"):
-            if getattr(self, name) is not None:
-                require_count(name, getattr(self, name))
         if callable(self.advantage_rule):
             self.advantage_rule = _RuleName(self.advantage_rule)
-        for kind, table in CHOICES.items():
-            value = getattr(self, kind)
-            if value is not None and (kind != "advantage_rule" or str(value).isidentifier()):
-                require_choice(kind, value, table)
+        for name, value in vars(self).items():
+            if value is None and getattr(type(self), name, None) is None:  # it is unset
+                continue
+            if name in _RANGES:
+                require_number(name, value, *_RANGES[name])
+            elif name in _COUNTS:
+                require_count(name, value, _COUNTS[name])
+            elif name in _VALUES:
+                require_choice(name, value, _VALUES[name])
+            elif name in CHOICES and (name != "advantage_rule" or str(value).isidentifier()):  # or it is a path
+                require_choice(name, value, CHOICES[name])
 
     def apply_rollout_budget(self) -> None:
         """Lower `max_steps` to the number of updates that `max_rollouts` pays for when no group is dropped."""

@@ -6,20 +6,12 @@ says where we differ from `GRPOTrainer`, and why.
 
 from collections.abc import Mapping
 
+from transformers.trainer_utils import SaveStrategy
 from trl import GRPOConfig
 
 from trl_zvp.choices import Method
-
-# What each setting was in a run that an earlier release stored without it.
-EARLIER = {
-    "zvp_entropy_peak": "response",
-    "zvp_collapse_guard": False,
-    "vllm_importance_sampling_mode": "sequence_mask",
-    "disable_dropout": False,
-    "master_weights": False,
-    "mask_ungraded": False,
-    "use_model_generation_config": True,
-}
+from trl_zvp.errors import InputError
+from trl_zvp.store.upgrades import EARLIER_DEFAULTS
 
 
 def safe_defaults(args: GRPOConfig) -> dict[str, object]:
@@ -47,7 +39,7 @@ def compares_two_passes(args: GRPOConfig) -> bool:
 def unset(args: GRPOConfig) -> list[str]:
     """The settings that have no value, or still the one that `settle` gave them."""
     settled = vars(args).get("_settled", {})
-    return [name for name in EARLIER if getattr(args, name) in (None, settled.get(name))]
+    return [name for name in EARLIER_DEFAULTS if getattr(args, name) in (None, settled.get(name))]
 
 
 def settle(args: GRPOConfig) -> None:
@@ -57,16 +49,26 @@ def settle(args: GRPOConfig) -> None:
     vars(args).update(args._settled)
 
 
+def stored_defaults(args: GRPOConfig, stored: Mapping[str, object]) -> dict[str, object]:
+    """For each unset setting, the value with which a stored run began."""
+    return {name: stored.get(name, EARLIER_DEFAULTS[name]) for name in unset(args)}
+
+
 def keep_stored_defaults(args: GRPOConfig, stored: Mapping[str, object]) -> None:
-    """Give each unset setting the value with which a stored run began. From then on it counts as set."""
-    for name in unset(args):
-        setattr(args, name, stored.get(name, EARLIER[name]))
-    args._settled = {}
+    """From then on these count as set."""
+    vars(args).update(stored_defaults(args, stored), _settled={})
 
 
-def choose_best_by_score(args: GRPOConfig, held_out: object) -> None:
-    """In GRPO the loss says nothing of how good a model is, and it is the Trainer's measure where none is named."""
-    if args.metric_for_best_model in (None, "loss"):
+def settle_best_model(args: GRPOConfig, held_out: object) -> None:
+    """`keep_best` is the Trainer's `load_best_model_at_end`. In GRPO its measure, the loss, says nothing of a model."""
+    if args.keep_best:
+        if held_out is None:
+            raise InputError("keep_best needs held-out data. Give an eval_dataset, or set eval_dataset_name.")
+        args.load_best_model_at_end = True
+        args.save_total_limit = args.save_total_limit or 2
+        if args.save_strategy == "no":
+            args.save_strategy = SaveStrategy.STEPS
+    if (args.load_best_model_at_end or args.save_strategy == "best") and args.metric_for_best_model in (None, "loss"):
         first = f"{next(iter(held_out))}_" if isinstance(held_out, dict) else ""
         args.metric_for_best_model, args.greater_is_better = f"{first}score", True
 

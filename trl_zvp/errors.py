@@ -1,6 +1,7 @@
 """The package's exceptions and warning, and the checks on settings that raise them."""
 
 import math
+import warnings
 from collections.abc import Collection
 from numbers import Integral, Real
 
@@ -25,6 +26,10 @@ class ZVPWarning(UserWarning):
     """A setting or a sign in training that deserves a look."""
 
 
+def warn(message: str) -> None:
+    warnings.warn(message, ZVPWarning, stacklevel=2)
+
+
 def require_choice(name: str, value: object, choices: Collection[object]) -> None:
     """Raise unless `value` is one of `choices`."""
     if value not in list(choices):
@@ -33,12 +38,8 @@ def require_choice(name: str, value: object, choices: Collection[object]) -> Non
 
 def require_number(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> None:
     """Raise unless `value` is a finite number in `[low, high]`."""
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, Real)
-        or not math.isfinite(value)
-        or not low <= float(value) <= high
-    ):
+    number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+    if not (math.isfinite(number) and low <= number <= high):
         limits = [f" {sign} {limit:g}" for sign, limit in ((">=", low), ("<=", high)) if math.isfinite(limit)]
         raise InputError(f"{name}={value!r} is not valid. It must be a finite number{' and'.join(limits)}.")
 

@@ -22,10 +22,10 @@ from trl_zvp.data.templates import resolve_template
 from trl_zvp.errors import InputError, require_choice, require_count
 from trl_zvp.precision import emulates_bf16, in_place_of_bf16
 from trl_zvp.store.loading import SavedModel
+from trl_zvp.store.upgrades import RECIPE_VERSION
 
 logger = logging.getLogger(__name__)
 
-RECIPE_VERSION = 2
 _LARGEST, _DEEPEST = 1_000_000, 30  # a recipe's characters with its aliases written out, and its levels
 
 
@@ -122,9 +122,9 @@ def parse_recipe(
     finder.add_argument("--config", metavar="FILE.yaml", help="Settings by the names below. Flags override them.")
     found, flags = finder.parse_known_args(argv)
     kinds = (TaskArguments, RunConfig, ModelConfig)
-    hints = {
-        name: hint for kind in kinds for name, hint in get_type_hints(kind).items() if name in kind.__dataclass_fields__
-    }
+    hints: dict[str, object] = {}
+    for kind in kinds:
+        hints |= {name: hint for name, hint in get_type_hints(kind).items() if name in kind.__dataclass_fields__}
     parser = TrlParser(kinds, prog=prog, usage=f"{prog} [--config FILE.yaml] [--SETTING VALUE ...]")
     values, faults = read_config(Path(found.config)) if found.config else {}, []
     environment = values.pop("env", {})
@@ -155,11 +155,8 @@ def parse_recipe(
         settings |= _precision_for_device(settings)
     task, args, model = ({f.name: settings[f.name] for f in fields(kind) if f.init} for kind in kinds)
     try:
-        recipe = Recipe(
-            TaskArguments(**task),
-            RunConfig(**args) if training else cast(RunConfig, SimpleNamespace(**args)),
-            ModelArguments(**model),
-        )
+        config = RunConfig(**args) if training else cast(RunConfig, SimpleNamespace(**args))
+        recipe = Recipe(TaskArguments(**task), config, ModelArguments(**model))
     except (TypeError, ValueError) as error:  # TRL's and the Trainer's own checks
         raise InputError(str(error)) from error
     recipe.model.given = given

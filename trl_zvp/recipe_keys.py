@@ -25,7 +25,7 @@ RENAMED = {
     "vllm_guided_decoding_regex": "vllm_structured_outputs_regex",
 }
 # These don't change what is trained, so the run goes on without them.
-IGNORED = {
+_IGNORED = {
     "overwrite_output_dir": "an unfinished run resumes, and only `overwrite: true` replaces a run",
     "num_processes": "give that to `accelerate launch`",
     "vllm_device": "see vllm_mode",
@@ -33,22 +33,21 @@ IGNORED = {
     "save_safetensors": "weights are always saved so",
     "use_liger_loss": "see entropy_backend",
 }
-REFUSED = {
+_REFUSED = {
     "max_prompt_length": "TRL no longer cuts prompts. Delete the key, and drop long rows from the data if need be",
     "dataset_configs": "give one, as dataset_config",
     "dataset_mixture": "join the data sets into one file, and give that as dataset_name",
     "wandb_entity": "set WANDB_ENTITY under `env`",
     "wandb_project": "set WANDB_PROJECT under `env`",
 }
-REWARDS = {"accuracy": "math_reward", "format": "think_answer_reward"}
+_OUR_REWARDS = {"accuracy": "math_reward", "format": "think_answer_reward"}
 _OTHER_REWARDS = {
     "repetition_penalty": "trl.rewards.get_repetition_penalty_reward(ngram_size=3, max_penalty=-1.0)",
     "soft_overlong_punishment": "trl.rewards.get_soft_overlong_punishment(4096, 512), with your own lengths",
     "cosine": "trl.rewards.get_cosine_scaled_reward(...)",
-    **{
-        name: f"open_r1.rewards.{name}_reward, with open-r1 installed"
-        for name in ("tag_count", "reasoning_steps", "code")
-    },
+    "tag_count": "open_r1.rewards.tag_count_reward, with open-r1 installed",
+    "reasoning_steps": "open_r1.rewards.reasoning_steps_reward, with open-r1 installed",
+    "code": "open_r1.rewards.code_reward, with open-r1 installed",
     "length": "open_r1.rewards.len_reward, with open-r1 installed",
 }
 
@@ -58,8 +57,8 @@ def translate(values: Mapping[str, object], hints: Mapping[str, object], faults:
     translated = {}
     for key, value in values.items():
         name = RENAMED.get(key, key)
-        if key in IGNORED:
-            logger.warning("Ignoring %s: %s.", key, IGNORED[key])
+        if key in _IGNORED:
+            logger.warning("Ignoring %s: %s.", key, _IGNORED[key])
         elif name != key and name in values:
             faults.append(f"{key} and {name} are the same setting. Keep one.")
         elif key == "warmup_ratio" and str(value) in ("1", "1.0"):
@@ -80,19 +79,19 @@ def translate(values: Mapping[str, object], hints: Mapping[str, object], faults:
 
 def unknown(key: str, known: Collection[str]) -> str:
     """A spelling hint is given only for a slip of a letter or two."""
-    if key in REFUSED:
-        return f"{key}: {REFUSED[key]}."
+    if key in _REFUSED:
+        return f"{key}: {_REFUSED[key]}."
     close = [name for name in difflib.get_close_matches(key, known, 1, 0.8) if _edits(key, name) <= 2]
     return f"Unknown setting {key!r}." + (f" Did you mean {close[0]!r}?" if close else "")
 
 
 def translate_rewards(paths: list[str], faults: list[str]) -> list[str]:
     for path in paths:
-        if path in REWARDS:
-            logger.warning("Reading the reward %s as %s.", path, REWARDS[path])
+        if path in _OUR_REWARDS:
+            logger.warning("Reading the reward %s as %s.", path, _OUR_REWARDS[path])
         elif path in _OTHER_REWARDS:
             faults.append(f"reward_funcs: {path} is one of open-r1's names. Write {_OTHER_REWARDS[path]}.")
-    return [REWARDS.get(path, path) for path in paths]
+    return [_OUR_REWARDS.get(path, path) for path in paths]
 
 
 def _edits(a: str, b: str) -> int:

@@ -1,6 +1,7 @@
 """Leave tokens, keys and passwords out of whatever is stored, printed or uploaded."""
 
 import re
+import shlex
 from typing import Any, TypeVar, cast
 
 T = TypeVar("T")
@@ -48,6 +49,11 @@ def without_secrets(value: T) -> T:
         clean = _URL_PARAMETER.sub(_hide_value, clean)
         clean = _QUOTED_VALUE.sub(_hide_value, clean)
     return clean
+
+
+def next_command(*words: object) -> str:
+    """The line with which every command ends. It can be pasted into a shell."""
+    return f"Next: trl-zvp {shlex.join(without_secrets(list(map(str, words))))}"
 
 
 def _without_secret_flags(words: list[T]) -> list[T]:

@@ -25,19 +25,7 @@ from trl_zvp.redaction import is_secret, without_secrets
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _LIBRARIES = ("trl_zvp", "trl", "transformers", "peft", "torch", "datasets", "accelerate", "vllm")
-_MUTATORS = {
-    "append",
-    "extend",
-    "insert",
-    "add",
-    "update",
-    "setdefault",
-    "pop",
-    "popitem",
-    "remove",
-    "discard",
-    "clear",
-}
+_MUTATORS = re.compile("append|extend|insert|add|update|setdefault|pop|popitem|remove|discard|clear")
 
 
 def source_digest(function: object) -> str | None:
@@ -112,11 +100,10 @@ class _Reach:
         code = function.__code__
         if code.co_filename == "<string>" and code.co_name.startswith("__"):  # a dataclass generated it
             return
+        is_a_librarys = str(function.__module__).partition(".")[0] in _LIBRARIES
         if not _is_installed(code.co_filename):
             self._visit_source(function)
-        elif (
-            not name and str(function.__module__).partition(".")[0] not in _LIBRARIES
-        ):  # the user may have installed it
+        elif not name and not is_a_librarys:  # the reward itself, which the user has installed
             self._read(Path(code.co_filename))
         elif name and not hasattr(function, "__wrapped__"):  # a library's helper, and no decorator or factory
             return
@@ -240,7 +227,7 @@ def _changed_names(tree: ast.AST | None) -> set[str]:
             names.update(node.names)
         elif isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load):
             target = node
-        elif isinstance(node, ast.Attribute) and node.attr in _MUTATORS:
+        elif isinstance(node, ast.Attribute) and _MUTATORS.fullmatch(node.attr):
             target = node.value
         while isinstance(target, ast.Subscript):
             target = target.value

@@ -11,12 +11,14 @@ from typing import Any, NamedTuple, Self, cast
 import torch
 from trl.trainer.utils import get_callable_name
 
+from trl_zvp.choices import Method
+from trl_zvp.data.overlap import data_digest
 from trl_zvp.data.templates import Template
 from trl_zvp.errors import InputError
 from trl_zvp.method.classifier import KNOWN_CORRECTNESS_REWARDS
 from trl_zvp.redaction import without_secrets
 from trl_zvp.store.files import Record
-from trl_zvp.store.record import RunRecord
+from trl_zvp.store.record import DATA, MODEL, RunRecord
 from trl_zvp.store.setup import Setup
 from trl_zvp.user_code import import_function, import_path
 
@@ -116,10 +118,15 @@ class Task:
             "environment_factory": environments.get(None, environments or None),
         }
 
-    def code_record(self) -> RunRecord:
+    def _code_record(self) -> RunRecord:
         """It changes when the code does."""
         groups = {"the reward code": ["reward_funcs"], "the tools' code": ["tools", "environment_factory"]}
         return RunRecord.of_code({what: [c.value for c in self.of_role(*roles)] for what, roles in groups.items()})
+
+    def training_record(self, settings: Record, method: Method, data: object, weights: str | None) -> RunRecord:
+        """What sets one training apart from another. `weights` tells the starting model from any other."""
+        rule = RunRecord.of_code({"the advantage rule's code": [method.rule]})
+        return RunRecord(settings, {DATA: data_digest(data), MODEL: weights}) | self._code_record() | rule
 
     def scoring_record(self) -> RunRecord:
         """All of the task that a score depends on, the prompt aside."""
@@ -131,7 +138,7 @@ class Task:
         settings["tools"] = [code.name for code in self.of_role("tools", "environment_factory")] or None
         if not self.is_agent:
             settings["max_tool_calling_iterations"] = None
-        return RunRecord(settings) | self.code_record()
+        return RunRecord(settings) | self._code_record()
 
     def with_code(self, roles: Iterable[str], code: list[Code]) -> Self:
         """With `code` in place of all that had these roles."""
@@ -154,7 +161,12 @@ class Task:
         """What may be published, and what holds on this machine only."""
         public = {f.name: getattr(self, f.name) for f in fields(self)}
         public["code"] = [
-            {"role": c.role, "name": c.name, "key": c.key, "ours": c.name in _OURS and c.value is _ours(c.name)}
+            {
+                "role": c.role,
+                "name": c.name,
+                "key": c.key,
+                "ours": c.name in _OURS and c.value is import_function(c.name, c.role),
+            }
             for c in self.code
         ]
         public["data"] = self.data and (Path(self.data).name if os.path.exists(self.data) else self.data)
@@ -175,7 +187,3 @@ class Task:
         ]
         own = {"code": code, "held_out": local.get("held_out", {}), "folder": local.get("folder", ".")}
         return cls(**public | own)
-
-
-def _ours(name: str) -> Any:
-    return import_function(name, "reward function")

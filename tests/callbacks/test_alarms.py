@@ -1,7 +1,6 @@
 """Each alarm on a run that has its fault, and on runs that don't."""
 
 import warnings
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -26,6 +25,7 @@ from tests.support import (
 from tests.trainers.test_drop_in import named, zvp_warnings
 from trl_zvp import ZVPWarning
 from trl_zvp.callbacks.falls import RewardFall
+from trl_zvp.method.rollouts import Rollouts
 
 CUT_OFF = {(group, slot) for group in (1, 3) for slot in range(4)}
 PAPER = {"zvp_entropy_peak": "response"}
@@ -146,7 +146,8 @@ def falls(rates, seed):
     rng, watcher = np.random.default_rng(seed), RewardFall()
     for rate in rates:
         chances = rng.beta(0.5, 0.5 * (1 - rate) / rate, (4, 1)) if rate else np.zeros((4, 1))
-        if watcher.observe(SimpleNamespace(correctness=torch.tensor(rng.random((4, 8)) < chances).float())):
+        rewards, unused = torch.tensor(rng.random((4, 8)) < chances).float(), torch.zeros(4, 8)
+        if watcher.observe(Rollouts(rewards, *[unused] * 6)):
             return True
     return False
 

@@ -129,7 +129,7 @@ def test_a_killed_process_counts_as_out_of_memory(recipe, monkeypatch, capsys):
 def test_the_memory_is_that_of_the_worst_step(recipe, tmp_path, monkeypatch):
     data = tmp_path / "uneven.csv"
     data.write_text("problem,answer\n" + "".join(f"{'a' * n}?,1\n" for n in (3, 30, 5, 40, 7, 20, 9, 10)))
-    right, decoded, trained = measurements.Rig.build, [], []
+    right, decoded, trained = measurements.CheckedRecipe.build, [], []
 
     @contextmanager
     def build(self):
@@ -143,7 +143,7 @@ def test_the_memory_is_that_of_the_worst_step(recipe, tmp_path, monkeypatch):
             trainer.model.register_forward_hook(note, with_kwargs=True)
             yield trainer, profiler
 
-    monkeypatch.setattr(measurements.Rig, "build", build)
+    monkeypatch.setattr(measurements.CheckedRecipe, "build", build)
     batches = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 3, "max_steps": 9, "max_rollouts": 60}
     worst = measurements.memory(recipe(data=data, prompt_template="raw", optim="adamw_torch", **batches), tmp_path)
     assert worst.longest_prompt == 41 and max(decoded) == (12, 41 + 9, True)

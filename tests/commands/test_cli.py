@@ -115,7 +115,7 @@ def test_probe_gives_the_shares_and_changes_nothing(tmp_path):
     assert (result.all_right, result.all_wrong, result.mixed, result.cut_off) == (0.25, 0.5, 0.25, 2 / 16)
     assert result.wasted_tokens == pytest.approx(1 - tokens[2] / sum(tokens))
     torch.testing.assert_close(model.state_dict(), tiny_model().state_dict(), rtol=0, atol=0)
-    assert args.output_dir == str(tmp_path / "unused")
+    assert args.output_dir == str(tmp_path / "unused") and "Next:" not in str(result)
     assert not (tmp_path / "unused").exists()
 
 

@@ -84,10 +84,12 @@ def test_a_budget_of_seconds_spreads_the_schedule_over_them(recipe, started):
 
     started.patch(count_ticks)
     budget = ["--budget", "seconds", "--budget_size", "4", "--lr_scheduler_type", "linear"]
+    budget += ["--save_strategy", "steps", "--save_steps", "0.5"]
     assert main([*recipe, "--methods", "grpo", "--seeds", "1", *budget]) == 0
     logs = json.loads(Path("out/grpo-seed0/trainer_state.json").read_text())["log_history"]
     assert [log["learning_rate"] for log in logs if "loss" in log] == pytest.approx([0.1, 0.075, 0.05, 0.025])
     assert stored()["methods"]["grpo"]["cost"]["seconds"] == 4
+    assert sorted(path.name for path in Path("out/grpo-seed0").glob("checkpoint-*")) == ["checkpoint-2", "checkpoint-4"]
 
 
 def test_a_failed_run_is_shown_the_others_go_on_and_it_resumes(recipe, started, capsys):

@@ -4,10 +4,11 @@ import pytest
 from accelerate.commands.config.config_args import load_config_from_file
 from datasets import Dataset
 
-from tests.support import ROOT, TOKENIZER, even_first_token, flags, step_logs, tiny_model
+from tests.support import ROOT, TOKENIZER, even_first_token, flags, tiny_model
 from trl_zvp import ZVPTrainer
 from trl_zvp.commands.train import train
 from trl_zvp.recipe import parse_recipe
+from trl_zvp.store.files import RUN, read_json
 
 CONFIGS = ROOT / "configs"
 RECIPES = sorted(str(p.relative_to(CONFIGS)) for p in CONFIGS.rglob("*.yaml") if p.parent.name != "accelerate")
@@ -21,13 +22,14 @@ def parse(name, *more):
 @pytest.mark.parametrize("name", RECIPES)
 def test_it_trains_for_a_step(tmp_path, model_dir, problem_file, name):
     small = {"generation_batch_size": 16, "gradient_accumulation_steps": 1, "warmup_steps": 0}
-    recipe = parse(
-        name, *flags(tmp_path, model_dir, problem_file, reward_funcs="tests.support.even_first_token", **small)
+    given = flags(tmp_path, model_dir, problem_file, reward_funcs="tests.support.even_first_token", **small)
+    train(["--config", str(CONFIGS / name), *ON_A_CPU, *given])
+    task, _, model = parse(name)
+    assert RUN.read(tmp_path)["method"] == task.method
+    assert (
+        next(log for log in read_json(tmp_path / "trainer_state.json")["log_history"] if "loss" in log)["grad_norm"] > 0
     )
-    trainer = train(recipe)
-    assert trainer.method == parse(name).task.method
-    assert step_logs(trainer)[0]["grad_norm"] > 0
-    assert (tmp_path / ("adapter_model.safetensors" if recipe.model.use_peft else "model.safetensors")).exists()
+    assert (tmp_path / ("adapter_model.safetensors" if model.use_peft else "model.safetensors")).exists()
 
 
 def test_only_the_papers_configs_take_the_papers_formula():

@@ -44,6 +44,16 @@ def test_the_schedule_follows_the_hours(tmp_path, changes, rates):
     assert shares == [step / len(rates) for step in range(len(rates))]
 
 
+def test_a_share_of_the_steps_is_a_share_of_the_hours(tmp_path):
+    shares = {"logging_steps": 0.25, "save_steps": 0.5, "eval_steps": 0.5, "save_strategy": "steps"}
+    extra = {"eval_dataset": prompts_dataset(1)}
+    trainer = make_trainer(tmp_path, extra=extra, max_steps=-1, max_hours=9, eval_strategy="steps", **shares)
+    trainer.train()
+    assert [log["step"] for log in step_logs(trainer)] == [2, 4, 6, 8]
+    assert [log["step"] for log in trainer.state.log_history if "eval_accuracy" in log] == [4, 8]
+    assert sorted(path.name for path in tmp_path.glob("checkpoint-*")) == ["checkpoint-4", "checkpoint-8"]
+
+
 @pytest.mark.filterwarnings("always::trl_zvp.errors.ZVPWarning")
 def test_the_hours_count_across_calls(model_dir, problem_file, capsys):
     def updates(hours):
@@ -87,8 +97,12 @@ def test_train_ends_by_comparing_with_the_start_also_after_a_resume(peaks_at_two
     )
 
 
-def test_keep_best(peaks_at_two):
-    assert main([*peaks_at_two, "--keep_best"]) == 0
+SELDOM_SAVED = "--load_best_model_at_end --eval_strategy steps --eval_steps 1 --save_strategy steps --save_steps 4"
+
+
+@pytest.mark.parametrize("how", ["--keep_best", SELDOM_SAVED])
+def test_keep_best(peaks_at_two, how):
+    assert main([*peaks_at_two, *how.split()]) == 0
     saved, best, last = (load_file(f"run/{name}/model.safetensors") for name in (".", "checkpoint-2", "checkpoint-4"))
     assert all(saved[name].equal(best[name]) for name in saved) and not saved["lm_head.weight"].equal(
         last["lm_head.weight"]

@@ -12,6 +12,7 @@ from tests.support import TOKENIZER, flags, make_trainer, tiny_model
 from trl_zvp import InputError, defaults, evaluate_model, math_reward, think_answer_reward
 from trl_zvp.cli import main
 from trl_zvp.recipe import parse_recipe
+from trl_zvp.store.upgrades import EARLIER_DEFAULTS
 
 START = "model_name_or_path: m\ndataset_name: d\n"
 
@@ -122,7 +123,7 @@ def test_a_recipe_with_bf16_runs_without_a_gpu(tmp_path, caplog):
 
 def test_a_setting_that_a_recipe_leaves_out_stays_unset(tmp_path):
     args = parse(tmp_path, "zvp_entropy_peak: running\n", "--disable_dropout", "false").args
-    assert set(defaults.EARLIER) - set(defaults.unset(args)) == {"zvp_entropy_peak", "disable_dropout"}
+    assert set(EARLIER_DEFAULTS) - set(defaults.unset(args)) == {"zvp_entropy_peak", "disable_dropout"}
 
 
 def test_a_system_prompt_a_reward_model_and_a_factory_in_training_and_evaluation(tmp_path, model_dir, problem_file):

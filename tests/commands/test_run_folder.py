@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from tests.released.make import command
-from tests.support import ROOT, flags, tiny_model
+from tests.support import ROOT, flags, make_trainer, tiny_model
 from trl_zvp import evaluate_model
 from trl_zvp.cli import main
 from trl_zvp.store.folders import owning
@@ -102,6 +102,13 @@ def test_a_folder_of_the_users_own_files_is_refused(train):
     assert (status, Path("README.md").read_text()) == (2, "Mine.") and "already holds README.md" in errors
 
 
+def test_overwriting_a_scripts_run_spares_the_users_readme(train):
+    Path("mine").mkdir()
+    Path("mine/README.md").write_text("Mine.")
+    make_trainer("mine").save_model()
+    assert (train(output_dir="mine", overwrite=True)[0], Path("mine/README.md").read_text()) == (0, "Mine.")
+
+
 def test_a_folder_of_format_version_1_notices_a_setting_that_it_only_pickled(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(shutil.copytree(ROOT / "tests" / "released" / "v1", tmp_path / "v1"))
     assert main([*command("zvp", 4), "--temperature", "0.5"]) == 2
@@ -115,7 +122,7 @@ def test_a_supervised_stage_is_reported_and_the_next_command_is_named(train):
     stages = json.loads(Path("staged/held_out.json").read_text())["stages"]
     start, supervised, end = (f"{fmean(stages[name]['accuracy']):.1%}" for name in ("start", "sft", "final"))
     assert status == 0 and f"{start} at the start, {supervised} after the supervised stage, {end} at the end" in errors
-    assert re.fullmatch(r"Next, .*: trl-zvp (report|push) staged.*", errors.splitlines()[-1])
+    assert re.fullmatch(r"Next: trl-zvp (report|push) staged.*", errors.splitlines()[-1])
     assert "2 updates on 8 worked responses" in Path("staged/README.md").read_text()
     assert "sft_steps was 2" in train(**stage | {"sft_steps": 3}, max_steps=2, resume_from_checkpoint=True)[1]
 

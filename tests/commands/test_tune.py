@@ -13,8 +13,8 @@ from huggingface_hub import ModelCard
 
 from tests.support import TOKENIZER, settings
 from trl_zvp import InputError, tune, write_report
+from trl_zvp.callbacks.budget import Budget
 from trl_zvp.cli import main
-from trl_zvp.commands.compare import job
 from trl_zvp.commands.compare.factory import CHOOSING, REPORTING, TrainerFactory
 from trl_zvp.commands.compare.search import Search, next_index
 from trl_zvp.commands.tune.choosing import winner_of
@@ -201,8 +201,7 @@ def test_the_supervised_stage_is_kept_only_if_it_helps(recipe, started, helps):
     even, odd = sorted("ab", key=lambda letter: TOKENIZER.encode(letter)[0] % 2)
     rows = "".join(f"Q{a}?,{a},{even if helps else odd}\n" for a in range(8))
     Path("train.csv").write_text("problem,answer,worked\n" + rows)
-    started.patch(lambda in_worker: in_worker.setattr(job._TrialWatch, "on_step_end", stop_at_ten))
-    started.patch(lambda in_worker: in_worker.setattr(job._UntilDeadline, "_hours", lambda *_: 0.001))
+    started.patch(lambda in_worker: in_worker.setattr(Budget, "_keep_to_the_hours", end_at_ten))
     stage = [
         "--sft_column",
         "worked",
@@ -220,8 +219,9 @@ def test_the_supervised_stage_is_kept_only_if_it_helps(recipe, started, helps):
     assert any("sft_steps" in log for log in stored("best/trainer_state.json")["log_history"]) == helps
 
 
-def stop_at_ten(self, args, state, control, **_):
-    control.should_training_stop |= state.global_step >= 10
+def end_at_ten(self, hours, args, state):
+    state.max_steps = 10
+    return 0.0
 
 
 def test_bad_input(recipe):

@@ -10,7 +10,7 @@ from tests.evaluation.test_evaluate import samples
 from tests.support import TOKENIZER, make_trainer, parity, prompts_dataset, tiny_model
 from trl_zvp import ZVPConfig, evaluate_model, probe_model
 from trl_zvp.generation import local
-from trl_zvp.generation.cache import CacheBudget, Row
+from trl_zvp.generation.cache import CacheBudget, Request
 from trl_zvp.store.loading import SavedModel
 
 PROMPTS = [f"{'A long ' * (n % 3)}prompt {n}?" for n in range(6) for _ in range(2)]
@@ -43,7 +43,7 @@ def test_rows_start_with_little_reserved():
     """Qwen3-1.7B's cache takes 112 KiB a token, so 10 GiB hold only 56 rows at their full 1,224 tokens."""
     shape = {"hidden_size": 2048, "num_hidden_layers": 28, "num_attention_heads": 16, "num_key_value_heads": 8}
     budget = CacheBudget.of(Qwen3Config(**shape, head_dim=128), 2, 10 * 2**30)
-    rows = [Row([group] * 200, 1024) for group in range(16) for _ in range(8)]
+    rows = [Request([group] * 200, 1024) for group in range(16) for _ in range(8)]
     assert budget.per_token == (112 + 8) * 1024
     assert (len(budget.admit(rows)), len(budget.admit(rows, reserve_all=True))) == (128, 55)
     assert CacheBudget.of(Qwen3Config(**shape), 2, 0).admit(rows) == rows[:1]

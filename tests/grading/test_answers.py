@@ -38,6 +38,8 @@ SAME = pairs(r"""
     y=2x+3 ~ 2x-y+3=0
     x+y=3 ~ x+y-3=0
     4 ~ x=2+2=4
+    4 ~ 2 \text{ apples} + 2 \text{ apples} = 4 \text{ apples}
+    4 ~ 240 \text{ minutes} = 4 \text{ hours}
     3.33 ~ \frac{10}{3}=3.33
     25 ~ \frac{1}{4}=25\%
     30 ~ \frac{\pi}{6}=30^\circ
@@ -153,6 +155,10 @@ DIFFERENT = pairs(r"""
     4 ~ 3=4
     4 ~ 2+3=4
     4 ~ x=3=4
+    4 ~ 3 \text{ apples} = 4 \text{ apples}
+    4 ~ 3 apples = 4 apples
+    4 km ~ 1 \text{ km} + 1 \text{ km} = 4 \text{ km}
+    4 ~ 3 \text{ cm}^2=4 \text{ cm}^2
     1, 4 ~ 1, 3=4
     cat ~ act
     \sqrt{23} ~ 4.8

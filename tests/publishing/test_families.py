@@ -57,7 +57,7 @@ def test_eval_export_and_the_cards_give_the_trained_model(scored, family, loader
 def test_an_adapter_without_a_record_finds_its_class_and_one_with_unused_weights_is_refused(scored):  # noqa: F811
     _, expected = train("qwen3.5", "AutoModelForCausalLM")
     setup = json.loads(Path("run/training_setup.json").read_text())
-    Path("run/training_setup.json").write_text(json.dumps(setup | {"architecture": None, "behaviour": None}))
+    Path("run/training_setup.json").write_text(json.dumps(setup | {"architecture": None, "fingerprint": None}))
     torch.testing.assert_close(scored("run"), expected, atol=1e-3, rtol=0)
 
     weights = load_file("run/adapter_model.safetensors")

@@ -225,7 +225,7 @@ def test_attention_that_needs_half_precision_and_a_fingerprint_that_fails(monkey
     AttentionMaskInterface.register("half_only", sdpa_mask)
     changes = {"bf16": True, "save_strategy": "steps", "model_init_kwargs": {"attn_implementation": "half_only"}}
     trained("run", save_base("base"), max_steps=1, **changes)
-    assert SavedModel("run").setup["behaviour"]["half"]
+    assert SavedModel("run").setup["fingerprint"]["half"]
     SavedModel("run").load(attn_implementation="half_only")
     trainer = make_trainer("run", model="base", max_steps=2, optim="adamw_torch", **changes)
     monkeypatch.setattr("trl_zvp.trainers.hooks.storing.fingerprint_of", lambda *_: 1 / 0)

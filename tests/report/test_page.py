@@ -10,7 +10,7 @@ from tests.support import EOS, MIXED, TOKENIZER, WRONG, Script, make_trainer
 from trl_zvp import InputError, MonitoredGRPOTrainer, ZVPTrainer, evaluate_model, token_html, write_report
 from trl_zvp.cli import main
 from trl_zvp.generation.local import LocalEngine
-from trl_zvp.report.comparison import compare
+from trl_zvp.report.evaluations import evaluation_rows
 from trl_zvp.report.runs import read_runs
 
 MARKUP = '<script>alert("x")</script><img src=x>'
@@ -50,7 +50,7 @@ def test_the_starting_model_is_the_baseline(tmp_path, evaluated, model_dir, plac
     trainer.save_model()
     options = {"prompt_template": "raw"}
     evaluated(tmp_path / "run" / "eval", 8, tmp_path / "run", **options)
-    row, gain = compare(read_runs([tmp_path / "run", evaluated(tmp_path / place, 1, **options)]))[:2]
+    row, gain = evaluation_rows(read_runs([tmp_path / "run", evaluated(tmp_path / place, 1, **options)]))[:2]
     assert (row.run.startswith("starting model"), row.verdict) == (True, "baseline")
     assert gain.sentence("it").startswith("run (update 1) scores 100.0% (Acc@2, sums). Against it that is +87.5 points")
     assert (gain.run, gain.difference.mean, gain.verdict) == ("run (update 1)", 7 / 8, "better")
@@ -78,7 +78,7 @@ def test_a_page_of_two_runs(tmp_path, evaluated):
 
 def test_verdicts(tmp_path, evaluated):
     folders = [evaluated(tmp_path / str(solved), solved) for solved in (1, 2, 8)]
-    rows = compare(read_runs([*folders, evaluated(tmp_path / "hot", 8, temperature=2.0)]))[:4]
+    rows = evaluation_rows(read_runs([*folders, evaluated(tmp_path / "hot", 8, temperature=2.0)]))[:4]
     assert [row.verdict for row in rows] == ["baseline", "within noise", "better", "not comparable: other temperature"]
     assert [row.difference and row.difference.mean for row in rows] == [None, 1 / 8, 7 / 8, None]
 
@@ -125,7 +125,7 @@ def test_scores_of_earlier_weights_are_marked(tmp_path, evaluated):
         trainer.train()
         trainer.save_model()
         evaluated(tmp_path / "run" / f"eval{steps}", steps, tmp_path / "run")
-    now, before = compare(read_runs([tmp_path / "run"]))[:2]
+    now, before = evaluation_rows(read_runs([tmp_path / "run"]))[:2]
     assert (now.run, now.verdict, now.score.mean) == ("run (update 2)", "", 2 / 8)
     assert (before.run, before.verdict[:11], before.difference) == (
         "run (earlier weights, update 1)",
@@ -160,7 +160,10 @@ def test_what_a_decision_needs(tmp_path, evaluated):
     assert "Each reward" in text and any(prompt in text for prompt in script.prompts) and "trl-zvp eval" not in text
     for name, solved in zip(runs, (8, 1), strict=True):
         evaluated(tmp_path / name / "eval", solved, tmp_path / name)
-    assert compare(read_runs([tmp_path / name for name in runs]))[1].verdict == "worse, but with other learning_rate"
+    assert (
+        evaluation_rows(read_runs([tmp_path / name for name in runs]))[1].verdict
+        == "worse, but with other learning_rate"
+    )
 
 
 def test_runs_that_differ_only_in_their_seed_are_one_method(tmp_path, evaluated):

@@ -18,6 +18,7 @@ from tests.support import (
     RIGHT,
     WRONG,
     Script,
+    even_first_token,
     make_trainer,
     relative_error,
     step_logs,
@@ -25,6 +26,7 @@ from tests.support import (
     weight_change,
     weights,
 )
+from tests.trainers import test_supervised
 from tests.trainers.test_skipping import ADAM, as_if_vllm
 from trl_zvp import DynamicSamplingTrainer, GRESOTrainer, ZVPTrainer, math_reward
 
@@ -90,6 +92,15 @@ def logs_with_an_idle_process(folder):
     return step_logs(ours) + step_logs(stock)
 
 
+def after_the_supervised_stage(folder):
+    """The error of one supervised update, and the weights once RL has followed it."""
+    stage = {"held_out": test_supervised.DATA.select([7]), "sft_steps": 1, "sft_learning_rate": 1e-3}
+    error = test_supervised.error_of_first_update(test_supervised.staged(folder, **stage))
+    both = test_supervised.staged(folder, reward=even_first_token, learning_rate=0.1, max_steps=2, beta=0.1, **stage)
+    both.train()
+    return {"error": error, "weights": weights(both.model).tolist(), "norms": [x["grad_norm"] for x in step_logs(both)]}
+
+
 def error_under_fsdp2(folder, tied, script=None, **changes):
     """accelerate offers FSDP only on a GPU, so its state is told otherwise. No other trainer can follow."""
     script, start = script or Script([RIGHT, HALVES, WRONG, MIXED]), AcceleratorState.__init__
@@ -148,6 +159,7 @@ def main(folder):
     ]
     measured |= {f"skips, {name}": skipping(folder / "run", name) for name in SKIPS}
     measured["idle logs"] = logs_with_an_idle_process(folder / "run")
+    measured["supervised"] = after_the_supervised_stage(folder / "run")
     measured["fsdp2"] = [error_under_fsdp2(folder / "run", tied) for tied in (False, True)]
     measured["fsdp2, skips"] = [
         error_under_fsdp2(folder / "run", False, Script(LOPSIDED), advantage_rule="grpo", pack_tokens=packs, **TWICE)

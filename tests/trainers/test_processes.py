@@ -93,5 +93,10 @@ def test_resume(ranks):
     assert [rank["resume error"] for rank in ranks] == [[0, 0, 0]] * 2
 
 
+def test_the_supervised_stage_and_then_rl_keep_the_processes_alike(ranks):
+    first, second = (rank["supervised"] for rank in ranks)
+    assert first == second and first["error"] < 0.01 and min(first["norms"]) > 0
+
+
 def test_each_process_grades(ranks):
     assert [rank["grades"] for rank in ranks] == [[1, 0], [1, 0]]

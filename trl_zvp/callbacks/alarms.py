@@ -1,6 +1,5 @@
 """Warn once about each sign that a run is going wrong."""
 
-import warnings
 from collections import deque
 from statistics import fmean
 
@@ -10,7 +9,7 @@ from trl_zvp.callbacks.diagnoses import DIAGNOSES, about_the_total, diagnose, ho
 from trl_zvp.callbacks.falls import RewardFall
 from trl_zvp.choices import CHOICES, Method
 from trl_zvp.config import MonitoredGRPOConfig
-from trl_zvp.errors import ZVPWarning
+from trl_zvp.errors import warn
 from trl_zvp.method.classifier import GroupClassifier
 from trl_zvp.method.groups import GroupKind
 from trl_zvp.method.rollouts import Rollouts
@@ -38,7 +37,7 @@ class Alarms(TrainerCallback):
         self._start: list[Rollouts] = []
         self._sizes: dict[str, deque[float]] = {name: deque(maxlen=4) for name in ("grpo_abs", "shaped_abs")}
         if not classifier.columns and args.process_index == 0:
-            warnings.warn(about_the_total(classifier.names, args), ZVPWarning, stacklevel=3)
+            warn(about_the_total(classifier.names, args))
 
     @property
     def shaping(self) -> bool:
@@ -84,11 +83,8 @@ class Alarms(TrainerCallback):
         """Report that the model is getting worse, if `what` says how."""
         if what:
             rate = self._args.learning_rate
-            self._fire(
-                "fell",
-                f"{what}. The usual cause is too high a learning rate. It is {rate:g}: restart with "
-                f"learning_rate={rate / 3:.1g} or lower, or let `trl-zvp tune` find one.",
-            )
+            remedy = f"restart with learning_rate={rate / 3:.1g} or lower, or let `trl-zvp tune` find one"
+            self._fire("fell", f"{what}. The usual cause is too high a learning rate. It is {rate:g}: {remedy}.")
 
     def no_update(self) -> None:
         """Report that the rollout budget ended before the first update."""
@@ -158,4 +154,4 @@ class Alarms(TrainerCallback):
         if name not in self.fired:
             self.fired[name] = self._updates
             if self._args.process_index == 0:
-                warnings.warn(f"{DIAGNOSES[name].finding} {remedy}", ZVPWarning, stacklevel=2)
+                warn(f"{DIAGNOSES[name].finding} {remedy}")

@@ -19,7 +19,7 @@ _LATE = 0.9
 class Budget(TrainerCallback):
     """Ends training when a budget is spent, and keeps the schedule at the share of it that is gone.
 
-    With `max_hours`, `state.max_steps` follows the number of updates that the time will allow, so rewards and callbacks
+    In a timed run, `state.max_steps` follows the number of updates that the time will allow, so rewards and callbacks
     that go by the share of training that is done keep working.
 
     Attributes:
@@ -73,7 +73,8 @@ class Budget(TrainerCallback):
             share = self._keep_to_the_hours(args.max_hours, args, state)
         if self.max_update_seconds is not None:
             share = self.update_seconds / self.max_update_seconds
-        if state.global_step >= state.max_steps or (self.max_update_seconds and share >= 1):
+            state.max_steps = math.ceil(state.global_step / min(share, 1))
+        if state.global_step >= state.max_steps:
             control.should_training_stop = True
             control.should_log |= args.max_hours is not None
             control.should_save |= args.save_strategy == "steps"

@@ -20,9 +20,9 @@ def _line(logs: Mapping[str, float], state: TrainerState) -> str | None:
         return f"held out at step {state.global_step}: {_scores(logs, 'eval_')}"
     if "loss" not in logs:
         return None
-    step = (
-        f"step {state.global_step}/{state.max_steps}" if state.max_steps < OPEN_ENDED else f"step {state.global_step}"
-    )
+    step = f"step {state.global_step}"
+    if state.max_steps < OPEN_ENDED:
+        step += f"/{state.max_steps}"
     if "accuracy" not in logs:  # a supervised update, or one on a batch that was sampled earlier
         return f"{step}: loss {logs['loss']:.3f}"
     return f"{step}: {_scores(logs, '')}"
@@ -36,9 +36,8 @@ def _scores(logs: Mapping[str, float], prefix: str) -> str:
         "groups/frac_all_wrong": "all wrong {:.0%}",
         "completions/mean_length": "length {:.0f}",
     }
-    return ", ".join(
-        text.format(logs[prefix + name]) for name, text in shown.items() if logs.get(prefix + name) is not None
-    )
+    found = (name for name in shown if logs.get(prefix + name) is not None)
+    return ", ".join(shown[name].format(logs[prefix + name]) for name in found)
 
 
 class _Lines(PrinterCallback):

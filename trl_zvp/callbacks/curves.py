@@ -22,11 +22,10 @@ class Panel(NamedTuple):
     start: float | None = None  # the starting model's value
 
 
-_REWARD, _ACCURACY = Panel("Reward", "reward"), Panel("Training accuracy", "accuracy", is_share=True)
-HELD_OUT = Panel("Held-out accuracy", r"eval_(.*_)?acc@\d+", is_share=True)
-_WRONG = Panel("All-wrong groups", "groups/frac_all_wrong", is_share=True)
-_LENGTH = Panel("Response length (tokens)", "completions/mean_length")
-LIVE = [_REWARD, _WRONG, _LENGTH]
+REWARD = Panel("Reward", "reward")
+ALL_WRONG = Panel("All-wrong groups", "groups/frac_all_wrong", is_share=True)
+RESPONSE_LENGTH = Panel("Response length (tokens)", "completions/mean_length")
+PLOT_STYLE: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
 # Runs with one seed often coincide, and a solid line would hide those under it.
 _DASHES = ("solid", "dashed", "dashdot", "dotted")
 
@@ -42,7 +41,7 @@ def draw(groups: Mapping[str, list[Logs]], panels: list[Panel]) -> bytes | None:
     panels = [panel for panel in panels if any(_series(logs, panel) for runs in groups.values() for logs in runs)]
     if not panels:
         return None
-    with matplotlib.rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
+    with matplotlib.rc_context(PLOT_STYLE):
         columns = min(len(panels), 3)
         rows = -(-len(panels) // columns)
         figure, lines = Figure(figsize=(max(3.8 * columns, 6), 2.9 * rows + 0.3), layout="constrained"), {}

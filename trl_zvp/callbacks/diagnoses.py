@@ -43,7 +43,7 @@ def _undecided(groups: Rollouts, classifier: GroupClassifier, args: MonitoredGRP
     ties = groups.correctness[groups.kinds == GroupKind.UNDECIDED]
     if not ties.isfinite().any():
         return None
-    values = groups.correctness[groups.correctness.isfinite()].tolist()
+    values = groups.correctness[groups.graded].tolist()
     values += [value for extremes in classifier.seen.values() for value in extremes]
     seen = sorted({float(f"{value:.5g}") for value in values})
     shown = ", ".join(f"{value:g}" for value in seen) if len(seen) <= 8 else f"{seen[0]:g} to {seen[-1]:g}"
@@ -67,9 +67,11 @@ def _unscored(groups: Rollouts, classifier: GroupClassifier, args: MonitoredGRPO
 
 
 def _no_reward(groups: Rollouts, _: GroupClassifier, args: MonitoredGRPOConfig) -> str | None:
-    if groups.right.any() or groups.count(GroupKind.ALL_WRONG) == 0:
-        return None
-    if groups.count(GroupKind.MIXED, GroupKind.UNDECIDED):
+    if (
+        groups.right.any()
+        or groups.count(GroupKind.MIXED, GroupKind.UNDECIDED)
+        or not groups.count(GroupKind.ALL_WRONG)
+    ):
         return None
     look = "Read the logged completions" if args.log_completions else "Set log_completions=True"
     return (

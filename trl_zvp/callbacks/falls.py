@@ -21,9 +21,8 @@ class RewardFall:
 
     def observe(self, rollouts: Rollouts) -> str | None:
         """A phrase on the fall, if the reward has lost half of its height above the lowest one seen."""
-        values = rollouts.correctness.where(rollouts.correctness.isfinite(), math.nan)
-        means = [mean for mean in values.nanmean(dim=1).tolist() if not math.isnan(mean)]
-        self._lowest = min(self._lowest, float(values.nan_to_num(math.inf).min()))
+        means = [mean for mean in rollouts.mean_rewards.tolist() if not math.isnan(mean)]
+        self._lowest = min([self._lowest, *rollouts.correctness[rollouts.graded].tolist()])
         self._first += means[: 4 * max(_WINDOWS) - len(self._first)]
         self._latest += means
         self._count += len(means)

@@ -16,11 +16,11 @@ class LiveCurves(TrainerCallback):
 
     def __init__(self, seconds: float = 2.0) -> None:
         self._seconds, self._drawn_at = seconds, -float("inf")
-        self._runs: dict[str, list[dict[str, Any]]] = {}
+        self._runs: dict[str, list[list[dict[str, Any]]]] = {}
         self._display: Any = None
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
-        self._runs[args.run_name or args.output_dir] = state.log_history
+        self._runs[args.run_name or args.output_dir] = [state.log_history]
         self._display = None  # draw below the cell that is running now
 
     def on_log(self, args: TrainingArguments, state: TrainerState, *_: object, **__: object) -> None:
@@ -33,9 +33,9 @@ class LiveCurves(TrainerCallback):
     def _draw(self, state: TrainerState) -> None:
         from IPython.display import HTML, Image, display
 
-        from trl_zvp.callbacks.curves import LIVE, draw, legend
+        from trl_zvp.callbacks.curves import ALL_WRONG, RESPONSE_LENGTH, REWARD, draw, legend
 
-        if state.is_world_process_zero and (image := draw({name: [logs] for name, logs in self._runs.items()}, LIVE)):
+        if state.is_world_process_zero and (image := draw(self._runs, [REWARD, ALL_WRONG, RESPONSE_LENGTH])):
             if self._display is None:
                 self._display = display(Image(image), display_id=True)
                 if keys := [f"{label} {name}" for _, label, name in legend(list(self._runs)) if label != name]:

@@ -5,7 +5,7 @@ import logging
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from datasets import Dataset
 from peft import PeftModel
 from trl import get_peft_config, get_quantization_config
 
+from trl_zvp.choices import METHODS
 from trl_zvp.data.columns import Column, worked_responses
 from trl_zvp.data.context import context_size, require_fit
 from trl_zvp.data.escapes import refuse_damage
@@ -24,10 +25,13 @@ from trl_zvp.evaluation.benchmarks import read_held_out
 from trl_zvp.evaluation.config import LAYOUT
 from trl_zvp.grading.calls import require_columns
 from trl_zvp.method.classifier import correctness_columns
-from trl_zvp.recipe import RECIPE_VERSION, ModelArguments, Recipe, TaskArguments
+from trl_zvp.recipe import ModelArguments, Recipe, TaskArguments
 from trl_zvp.store.loading import SavedModel
+from trl_zvp.store.record import RunRecord
+from trl_zvp.store.saved_models import require_model, weights_digest
+from trl_zvp.store.upgrades import RECIPE_VERSION
 from trl_zvp.task import ROLES, SETTINGS, Task, code_of
-from trl_zvp.trainers import presets
+from trl_zvp.trainers.composed import ComposedTrainer
 
 logger = logging.getLogger(__name__)
 
@@ -43,10 +47,11 @@ _ADAPTER_SETTINGS = {
     "use_dora": "use_dora",
 }
 _PART_OF_ADAPTER = re.compile(r"\.(?:base_layer|lora_|original_module|modules_to_save)")
-TRAINERS = {
-    t.method: t
-    for t in (presets.ZVPTrainer, presets.MonitoredGRPOTrainer, presets.DynamicSamplingTrainer, presets.GRESOTrainer)
-}
+# These change no training, or only through the data, whose digest is compared.
+_NOT_COMPARED = (
+    *("eval_dataset_name", "dataset_test_split", "max_eval_problems", "overwrite", "pass_rates"),
+    *("held_out_problems", "train_on_held_out", "damaged_latex", "options_count_from"),
+)
 
 
 def task_options(recipe: Recipe) -> dict[str, Any]:
@@ -72,10 +77,7 @@ def _code(recipe: Recipe) -> Task:
 
 def layout_options(task: TaskArguments) -> dict[str, Any]:
     """How the recipe's sources are read, for training and for scoring alike."""
-    options = {name: getattr(task, name) for name in LAYOUT}
-    if task.recipe_version == 1:
-        options |= {"damaged_latex": "keep", "options_count_from": 0}
-    return options
+    return {name: getattr(task, name) for name in LAYOUT}
 
 
 def held_out_options(recipe: Recipe) -> dict[str, Any]:
@@ -143,10 +145,7 @@ class Assembly:
         train = self._read_training()
 
         has_images = any(problems.has_images for problems in (train, *self._held_out.values()))
-        self.processing_class = self.saved.processor() if has_images else self.saved.tokenizer()
-        self.tokenizer = getattr(self.processing_class, "tokenizer", self.processing_class)
-        self.processing_class.chat_template = task.chat_template or self.processing_class.chat_template
-        self.tokenizer.chat_template = self.processing_class.chat_template
+        self.processing_class, self.tokenizer = self.saved.processing_class(has_images, task.chat_template)
         self._context = context_size(self.saved.config())
         self.template = settle_template(
             task.prompt_template,
@@ -159,7 +158,9 @@ class Assembly:
         self.train_dataset = self._dataset(str(task.dataset_name), train)
         self.eval_dataset = self.held_out(source) if source else None
         if args.sft_column:
-            self._check_worked_responses(args.sft_column)
+            responses = worked_responses(self.train_dataset, args.sft_column)
+            if task.damaged_latex != "keep":
+                refuse_damage("The training data", [Column(args.sft_column, responses)])
         # `eval` scores a run on mathematics by the paper's benchmarks, unless it has held out its own problems.
         own = own if task.held_out_problems or not self.task.is_math else {}
         self.task = replace(self.task, template=self.template, held_out=own, data=str(task.dataset_name))
@@ -178,7 +179,6 @@ class Assembly:
             "math_answers": self.task.is_math,
             "template": task.prompt_template,
             "whole_rows": bool(task.environment_factory),
-            "keep_rendered": task.recipe_version != 1,
         }
 
     def _read_held_out(self, source: str) -> Problems:
@@ -213,14 +213,18 @@ class Assembly:
         require_fit(source, prompts, self.tokenizer, self.recipe.args.chat_template_kwargs, self._context)
         return data
 
-    def _check_worked_responses(self, column: str) -> None:
-        responses = worked_responses(self.train_dataset, column)
-        if self.recipe.task.damaged_latex != "keep":
-            refuse_damage("The training data", [Column(column, responses)])
-
     def held_out(self, source: str) -> Dataset:
         """Held-out problems for this task, as a trainer takes them."""
         return self._dataset(source, self._held_out.get(source) or self._read_held_out(source))
+
+    def record(self) -> RunRecord:
+        """Call this before the trainer is built, which changes some of the settings."""
+        task, args, model = self.recipe
+        method, name = METHODS[task.method].with_settings(args), model.model_name_or_path
+        settings = asdict(task) | asdict(model) | args.defining_settings(method)
+        commit = require_model(name, model.model_revision).parent.name  # that is its folder in the Hub's cache
+        record = self.task.training_record(settings, method, self.train_dataset, weights_digest(name) or commit)
+        return record.without(*_NOT_COMPARED)
 
     def arguments(self) -> dict[str, Any]:
         """The keyword arguments for any of the trainers."""
@@ -252,11 +256,10 @@ class Assembly:
         args.model_init_kwargs = options
         return arguments | {"peft_config": get_peft_config(model), "quantization_config": quantization}
 
-    def trainer(self) -> presets.MonitoredGRPOTrainer:
+    def trainer(self) -> ComposedTrainer:
         """The recipe's trainer, which knows its task for a later `eval`."""
         task, args, _ = self.recipe
-        if task.method not in TRAINERS:
-            args.advantage_rule = args.advantage_rule or task.method
-        trainer = TRAINERS.get(task.method, presets.MonitoredGRPOTrainer)(**self.arguments())
+        args.__dict__.update(METHODS[task.method].with_settings(args)._asdict())
+        trainer = ComposedTrainer(**self.arguments())
         trainer.task = self.task
         return trainer

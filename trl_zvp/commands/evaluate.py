@@ -1,8 +1,6 @@
 """`trl-zvp eval`, which also takes the task as `train` does."""
 
-import shlex
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from trl import get_quantization_config
@@ -14,18 +12,11 @@ from trl_zvp.evaluation.evaluate import evaluate_model
 from trl_zvp.evaluation.results import print_results
 from trl_zvp.evaluation.trained_task import paired_sampling
 from trl_zvp.recipe import parse_recipe
-from trl_zvp.redaction import without_secrets
-from trl_zvp.store.files import SETUP
+from trl_zvp.redaction import next_command
+from trl_zvp.store.files import SETUP, Record
 from trl_zvp.store.sample_log import START_FOLDER
 from trl_zvp.store.sampling import Sampling
 from trl_zvp.task import JUDGING, REWARDS, Task, code_of
-
-# The options that decide what the rest of a recipe means.
-_RECIPE_KEYS = {
-    "model_name_or_path": "model_name_or_path",
-    "reward_funcs": "reward_funcs",
-    "split": "dataset_test_split",
-}
 
 
 def evaluate(config: str | None = None, flags: Sequence[str] = (), **options: Any) -> None:
@@ -36,19 +27,19 @@ def evaluate(config: str | None = None, flags: Sequence[str] = (), **options: An
     if "model_name_or_path" not in options:
         raise InputError("Give --model_name_or_path, or a recipe with --config.")
     print_results(evaluate_model(**options))
-    print(f"\nNext: trl-zvp {shlex.join(_next_command(EvalConfig(**options).folder, config, flags))}")
-
-
-def _next_command(folder: Path, config: str | None, flags: Sequence[str]) -> list[str]:
-    """A starting model's score waits for a run, and a run's score is shown beside that run."""
+    folder = EvalConfig(**options).folder
     is_in_run = SETUP.exists(folder.parent)
-    if config and folder.name == START_FOLDER and not is_in_run:
-        return ["train", "--config", config, *without_secrets(list(flags))]
-    return ["report", str(folder.parent if is_in_run else folder)]
+    if config and folder.name == START_FOLDER and not is_in_run:  # a starting model's score waits for a run
+        print("\n" + next_command("train", "--config", config, *flags))
+    else:
+        print("\n" + next_command("report", folder.parent if is_in_run else folder))
 
 
 def _from_recipe(config: str | None, flags: Sequence[str], given: dict[str, Any]) -> dict[str, Any]:
-    overrides = {key: given[name] for name, key in _RECIPE_KEYS.items() if name in given}
+    # These decide what the rest of the recipe means.
+    overrides: Record = {name: given[name] for name in ("model_name_or_path", "reward_funcs") if name in given}
+    if "split" in given:
+        overrides["dataset_test_split"] = given["split"]
     flags = [*(["--config", config] if config else []), *flags]
     recipe = task, args, model = parse_recipe(flags, "trl-zvp eval", overrides, training=False)
     options = held_out_options(recipe)
@@ -65,10 +56,8 @@ def _from_recipe(config: str | None, flags: Sequence[str], given: dict[str, Any]
         return options | {"chat_template": task.chat_template, "chat_template_kwargs": args.chat_template_kwargs}
     replaced = (*REWARDS, *JUDGING) if "reward_funcs" in given else ()
     options |= {name: value for name, value in task_options(recipe).items() if name not in replaced}
-    options |= {
-        name: getattr(task, name)
-        for name in ("prompt_template", "system_prompt", "keep_chat_template", "chat_template")
-    }
+    for name in ("prompt_template", "system_prompt", "keep_chat_template", "chat_template"):
+        options[name] = getattr(task, name)
     options["trust_remote_code"] = args.trust_remote_code
     if "model_name_or_path" not in given:
         options |= {"model_name_or_path": model.model_name_or_path, "model_revision": model.model_revision}

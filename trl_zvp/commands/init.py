@@ -3,7 +3,6 @@
 import heapq
 import logging
 import re
-import shlex
 import textwrap
 from collections.abc import Sequence
 from importlib import resources
@@ -12,7 +11,7 @@ from pathlib import Path
 import yaml
 
 from trl_zvp.commands.assembly import Assembly, layout_options
-from trl_zvp.commands.sizing import Device, Draft, Shape, count_parameters, size_training
+from trl_zvp.commands.sizing import Device, NewRecipe, Shape, count_parameters, size_training
 from trl_zvp.data.columns import is_blank, likely_worked_column, same_names, worked_responses
 from trl_zvp.data.context import encode
 from trl_zvp.data.images import has_images
@@ -23,7 +22,7 @@ from trl_zvp.errors import InputError
 from trl_zvp.grading.extract import gold_answer
 from trl_zvp.grading.reward import is_readable
 from trl_zvp.recipe import Recipe, as_settings, parse_recipe
-from trl_zvp.redaction import without_secrets
+from trl_zvp.redaction import next_command, without_secrets
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +37,7 @@ def init(flags: Sequence[str], output: str = "recipe.yaml") -> None:
     """Write the recipe to `output`, and for a task without a reward, a reward file beside it. `flags` are `train`'s."""
     recipe, path = parse_recipe(flags, _PROG, training=False), Path(output)
     _require_new(path)
-    draft, device = Draft(as_settings(flags)), Device.here(recipe.args.use_cpu)
+    draft, device = NewRecipe(as_settings(flags)), Device.here(recipe.args.use_cpu)
     source = str(recipe.task.dataset_name)
     draft.add(
         f"Written by `trl-zvp init` for this machine's {device.name}. Paths start from the folder that you run it in.",
@@ -67,7 +66,7 @@ def init(flags: Sequence[str], output: str = "recipe.yaml") -> None:
         if "solution" not in assembly.train_dataset.column_names:
             how = "you must edit, since the data has no answer column to compare responses with"
         print(f"Wrote {reward_file}, which {how}.")
-    print(f"Next: trl-zvp probe --config {shlex.quote(output)}")
+    print(next_command("probe", "--config", output))
 
 
 def _require_new(path: Path) -> None:
@@ -80,7 +79,7 @@ def _write_new(path: Path, text: str) -> None:
         file.write(text)
 
 
-def _chosen(draft: Draft) -> dict[str, object]:
+def _chosen(draft: NewRecipe) -> dict[str, object]:
     return {name: value for name, value in draft.settings.items() if name not in draft.given}
 
 
@@ -105,7 +104,7 @@ def _is_mathematics(answers: Sequence[object]) -> bool:
     return sum(not _NOT_MATH.search(_LATEX_WORD.sub("", gold)) for gold in formulas) > 0.7 * len(some)
 
 
-def _choose_reward(draft: Draft, recipe: Recipe, problems: Problems, file: Path) -> Path | None:
+def _choose_reward(draft: NewRecipe, recipe: Recipe, problems: Problems, file: Path) -> Path | None:
     """Returns `file` if the task needs it."""
     task = recipe.task
     if "reward_funcs" in draft.given or task.reward_model_name_or_path or task.environment_factory:
@@ -125,7 +124,7 @@ def _choose_reward(draft: Draft, recipe: Recipe, problems: Problems, file: Path)
     return file
 
 
-def _choose_held_out(draft: Draft, recipe: Recipe, problems: Problems, most: int) -> None:
+def _choose_held_out(draft: NewRecipe, recipe: Recipe, problems: Problems, most: int) -> None:
     comment = "These problems are never trained on. They are scored before and after training."
     if recipe.task.held_out_source and "held_out_problems" not in draft.given:
         draft.add(comment, max_eval_problems=most)
@@ -143,7 +142,7 @@ def _has_test_split(recipe: Recipe) -> bool:
     return answers is None or not all(map(is_blank, answers))
 
 
-def _measure(draft: Draft, assembly: Assembly, wants_answer_alone: bool) -> Shape:
+def _measure(draft: NewRecipe, assembly: Assembly, wants_answer_alone: bool) -> Shape:
     """The sizes of the model and the task. It adds the sections on thinking and on worked responses."""
     data, tokenizer, is_math = assembly.train_dataset, assembly.tokenizer, assembly.task.is_math
     chat_template = "" if isinstance(data[0]["prompt"], str) else str(tokenizer.chat_template)
@@ -180,7 +179,7 @@ def _measure(draft: Draft, assembly: Assembly, wants_answer_alone: bool) -> Shap
     )
 
 
-def _as_yaml(draft: Draft) -> str:
+def _as_yaml(draft: NewRecipe) -> str:
     placed = {name for _, settings in draft.sections for name in settings}
     (title, first), *rest = draft.sections
     first = first | {name: value for name, value in draft.given.items() if name not in placed}

@@ -86,7 +86,10 @@ class Pool:
                 worker.close()
 
     def run_one(self, job: Callable[[], T], folder: Path) -> T | Failure:
+        """An `InputError` in the job is raised here."""
         ((_, outcome),) = self.run({folder: job})
+        if isinstance(outcome, Failure) and outcome.is_bad_input:
+            raise InputError(outcome.message)
         return outcome
 
     def close(self) -> None:

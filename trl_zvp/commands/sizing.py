@@ -60,7 +60,7 @@ def count_parameters(config: PreTrainedConfig, trust_remote_code: bool) -> int:
 
 
 @dataclass
-class Draft:
+class NewRecipe:
     """A recipe as it is written: groups of settings, each under a comment. What the user `given` always wins."""
 
     given: dict[str, Any]
@@ -74,7 +74,7 @@ class Draft:
         return {name: value for _, section in self.sections for name, value in section.items()} | self.given
 
 
-def size_training(draft: Draft, shape: Shape, device: Device) -> None:
+def size_training(draft: NewRecipe, shape: Shape, device: Device) -> None:
     """Add the sections on the weights, the sampling and the updates."""
     is_lora = draft.given.get("use_peft", True)
     if is_lora and not shape.is_adapter:
@@ -106,7 +106,7 @@ def _response_limit(shape: Shape, for_reasoning: int) -> int:
     return int(min(16 * math.ceil(wanted / 16), room))
 
 
-def _size_for_cpu(draft: Draft, shape: Shape) -> int:
+def _size_for_cpu(draft: NewRecipe, shape: Shape) -> int:
     """Returns the updates that take some minutes."""
     group = draft.given.get("num_generations", 8)
     micro_batch = draft.given.get("per_device_train_batch_size", group)
@@ -127,7 +127,7 @@ def _size_for_cpu(draft: Draft, shape: Shape) -> int:
     return min(max(round(_CPU_WORK / (shape.parameters * tokens)), 4), 20)
 
 
-def _size_for_gpu(draft: Draft, shape: Shape, device: Device, memory: int) -> None:
+def _size_for_gpu(draft: NewRecipe, shape: Shape, device: Device, memory: int) -> None:
     weights = _choose_precision(draft, shape, device, memory)
     vllm_fits = weights + _BESIDE_WEIGHTS <= (1 - _VLLM_SHARE) * memory and not draft.settings.get("load_in_4bit")
     use_vllm = draft.given.get("use_vllm", device.has_vllm and device.has_bf16 and shape.is_plain and vllm_fits)
@@ -165,7 +165,7 @@ def _size_for_gpu(draft: Draft, shape: Shape, device: Device, memory: int) -> No
         draft.add(comment, generation_batch_size=wide, epsilon_high=0.28)
 
 
-def _choose_precision(draft: Draft, shape: Shape, device: Device, memory: int) -> float:
+def _choose_precision(draft: NewRecipe, shape: Shape, device: Device, memory: int) -> float:
     """Returns the bytes that the weights then take."""
     dtype = "bfloat16" if device.has_bf16 else in_place_of_bf16(shape.config)
     if not draft.given.keys() & {"bf16", "fp16"}:

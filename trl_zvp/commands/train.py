@@ -1,47 +1,34 @@
 """`trl-zvp train`: run a recipe, and resume it after a crash. A folder is never given to another run unasked."""
 
 import copy
-import dataclasses
 import logging
-import shlex
+import re
 import shutil
+from collections.abc import Sequence
 from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
-from transformers import TrainerState
-
 from trl_zvp import defaults
 from trl_zvp.commands.assembly import Assembly
-from trl_zvp.commands.identity import recipe_record
 from trl_zvp.config import LENGTH, MonitoredGRPOConfig
 from trl_zvp.errors import InputError
-from trl_zvp.method.gains import Gain, show
-from trl_zvp.publishing import hub
-from trl_zvp.recipe import Recipe
+from trl_zvp.method.gains import Gain
+from trl_zvp.publishing import card, hub
+from trl_zvp.recipe import Recipe, parse_recipe
+from trl_zvp.redaction import next_command
 from trl_zvp.store import files
 from trl_zvp.store.checkpoints import checkpoint_fault, last_whole_checkpoint
 from trl_zvp.store.files import COMMAND
 from trl_zvp.store.folders import matching, owning, require_absent
 from trl_zvp.store.record import RunRecord, command_record, trainer_record
-from trl_zvp.store.sampling import Sampling
 from trl_zvp.store.saved_models import MODEL_FILES, weight_files
-from trl_zvp.trainers.presets import MonitoredGRPOTrainer
+from trl_zvp.trainers.composed import ComposedTrainer
 
 logger = logging.getLogger(__name__)
 
 # The beginnings of the settings that a checkpoint's optimiser and weights bring with them.
-_IN_CHECKPOINT = (
-    "learning_rate",
-    "weight_decay",
-    "adam_",
-    "optim",
-    "use_peft",
-    "lora_r",
-    "lora_target",
-    "use_dora",
-    "sft_",
-)
+_IN_CHECKPOINT = re.compile("learning_rate|weight_decay|adam_|optim|use_peft|lora_r|lora_target|use_dora|sft_")
 _RECORDS = (files.RUN, files.CARD, files.TASK, files.HELD_OUT)
 _WRITTEN = (*MODEL_FILES, *(file.name for file in _RECORDS), "README.md", "trainer_state.json", "training_args.bin")
 _REPLACE = "Use another output_dir, or pass --overwrite true to replace it"
@@ -53,8 +40,9 @@ class _Plan(NamedTuple):
     changes: dict[str, str]  # from the run that it goes on from
 
 
-def train(recipe: Recipe) -> MonitoredGRPOTrainer:
+def train(flags: Sequence[str]) -> None:
     """Train, save the model in `output_dir`, and push it if the recipe says so."""
+    recipe = parse_recipe(flags)
     args, run = recipe.args, Path(recipe.args.output_dir)
     if args.push_to_hub:
         hub.require_token(args.hub_token)
@@ -71,7 +59,7 @@ def train(recipe: Recipe) -> MonitoredGRPOTrainer:
             elif obstacle:
                 raise InputError(obstacle)
             elif is_finished:
-                return _finished_run(plan.assembly)
+                return _leave_finished(args)
         elif not COMMAND.exists(run):
             require_absent(run, _WRITTEN)
         if replace and Path(recipe.model.model_name_or_path).resolve().is_relative_to(run.resolve()):
@@ -91,7 +79,6 @@ def train(recipe: Recipe) -> MonitoredGRPOTrainer:
             _train_and_save(trainer, plan.record | length, checkpoint)
     if args.should_log:
         _conclude(trainer)
-    return trainer
 
 
 def _named_checkpoint(args: MonitoredGRPOConfig) -> Path | None:
@@ -111,24 +98,22 @@ def _plan(recipe: Recipe, origin: Path | None) -> _Plan:
         defaults.keep_stored_defaults(recipe.args, began.settings)
         recipe.task.recipe_version = recipe.task.recipe_version or began.settings.get("recipe_version")
     assembly = Assembly(recipe)
-    record = recipe_record(assembly)
+    record = assembly.record()
     return _Plan(assembly, record, stored.differences(record) if stored else {})
 
 
 def _is_finished(args: MonitoredGRPOConfig) -> bool:
     """Whether the recipe asks for no more updates than the saved model has."""
     run = Path(args.output_dir)
-    stored = COMMAND.read(run) if COMMAND.exists(run) else {}
+    stored = COMMAND.get(run)
     if stored.get("finished") is None or not weight_files(run):
         return False
-    before, now = stored["settings"], {name: getattr(args, name) for name in LENGTH}
-    differing = {name for name in LENGTH if before.get(name) != now[name]}
+    before = stored["settings"]
+    differing = {name for name in LENGTH if before.get(name) != getattr(args, name)}
     if not differing or 0 < args.max_steps <= stored["finished"]:
         return True
     if args.max_hours or before.get("max_hours"):
-        return (
-            differing == {"max_hours"} and bool(args.max_hours) and now["max_hours"] <= (before.get("max_hours") or 0)
-        )
+        return differing == {"max_hours"} and 0 < (args.max_hours or 0) <= (before.get("max_hours") or 0)
     return max(before["max_steps"], args.max_steps) <= 0 and args.num_train_epochs <= before["num_train_epochs"]
 
 
@@ -140,7 +125,7 @@ def _obstacle(
     is_asked = is_own and wanted not in ("none", "false")
     if changes and (is_finished or not is_asked):
         shown = changes.get("method") or "; ".join(changes.values())
-        if not found or any(name.startswith(_IN_CHECKPOINT) for name in changes):
+        if not found or any(_IN_CHECKPOINT.match(name) for name in changes):
             return f"{run} holds another run: {shown}. {_REPLACE}."
         flags = "--resume_from_checkpoint true and more max_steps" if is_finished else "--resume_from_checkpoint true"
         return f"{run} holds another run: {shown}. {_REPLACE}, or {flags} to go on with the new settings."
@@ -157,7 +142,7 @@ def _obstacle(
 
 
 def _require_resumable(checkpoint: Path | None, changes: dict[str, str]) -> None:
-    if fixed := [text for name, text in changes.items() if name.startswith(_IN_CHECKPOINT)]:
+    if fixed := [text for name, text in changes.items() if _IN_CHECKPOINT.match(name)]:
         raise InputError(
             f"Can't resume from {checkpoint}, whose optimiser would keep the old values: {'; '.join(fixed)}. To train "
             f"on from its weights, pass --model_name_or_path {checkpoint} and another output_dir."
@@ -166,7 +151,7 @@ def _require_resumable(checkpoint: Path | None, changes: dict[str, str]) -> None
         logger.warning("Going on with new settings: %s.", "; ".join(changes.values()))
 
 
-def _train_and_save(trainer: MonitoredGRPOTrainer, record: RunRecord, checkpoint: Path | None) -> None:
+def _train_and_save(trainer: ComposedTrainer, record: RunRecord, checkpoint: Path | None) -> None:
     args, run = trainer.args, Path(trainer.args.output_dir)
     if args.should_save:
         COMMAND.write(run, record.as_json() | {"finished": None})
@@ -187,54 +172,34 @@ def _train_and_save(trainer: MonitoredGRPOTrainer, record: RunRecord, checkpoint
         trainer.push_to_hub()
 
 
-def _conclude(trainer: MonitoredGRPOTrainer) -> None:
+def _conclude(trainer: ComposedTrainer) -> None:
     """Say what the run gained, and name the next command."""
-    args, gain = trainer.args, trainer.gain_over_start()
-    run = shlex.quote(args.output_dir)
+    args, run, gain = trainer.args, Path(trainer.args.output_dir), trainer.gain_over_start()
     if gain is None:
-        logger.info("Next, score the model: trl-zvp eval --model_name_or_path %s --benchmarks FILE", run)
+        logger.info(next_command("eval", "--model_name_or_path", run, "--benchmarks", "FILE"))
         return
-    stages = (
-        files.HELD_OUT.read(Path(args.output_dir))["stages"] if files.HELD_OUT.exists(Path(args.output_dir)) else {}
-    )
+    stages = files.HELD_OUT.get(run).get("stages", {})
     if "sft" in stages and (supervised := Gain.of(stages["start"], stages["sft"])):
-        unit = "%" if gain.metric == "accuracy" else ""
-        scores = (show(value, gain.metric) + unit for value in (gain.before, supervised.after, gain.after))
+        scores = map(gain.shown, (gain.before, supervised.after, gain.after))
         logger.info("Held-out %s: %s at the start, %s after the supervised stage, %s at the end.", gain.metric, *scores)
-    logger.info("%s\nSampling: %s.", gain, Sampling.of(vars(args)))
+    logger.info("%s\nSampling: %s.", gain, args.sampling)
     if args.load_best_model_at_end:
         logger.info("These problems also chose the checkpoint, which flatters it a little.")
-    if gain.low <= 0:
-        logger.info("Next, see what happened: trl-zvp report %s", run)
-    elif trainer.base:
-        merged = shlex.quote(str(Path(args.output_dir, "merged")))
-        logger.info("Next, merge the adapter: trl-zvp export %s --output_dir %s", run, merged)
-    elif args.push_to_hub:
-        logger.info("Next, serve it: vllm serve %s", trainer.hub_model_id)
-    else:
-        logger.info("Next, publish it: trl-zvp push %s --hub_model_id USER/NAME", run)
+    logger.info(hub.next_for_model(run, trainer.hub_model_id) if gain.low > 0 else next_command("report", run))
 
 
-def _finished_run(assembly: Assembly) -> MonitoredGRPOTrainer:
-    """A trainer that holds the saved model. The folder stays as it is."""
-    task, args, model = assembly.recipe
-    logger.warning(
-        "%s holds this run, and it is finished. Raise max_steps or max_hours to go on. %s.", args.output_dir, _REPLACE
-    )
+def _leave_finished(args: MonitoredGRPOConfig) -> None:
+    run = Path(args.output_dir)
+    logger.warning("%s holds this run, and it is finished. Raise max_steps or max_hours to go on. %s.", run, _REPLACE)
     if args.push_to_hub and args.should_save:  # the upload may be what failed
-        repository = args.hub_model_id or Path(args.output_dir).resolve().name
-        hub.push_run(args.output_dir, repository, private=args.hub_private_repo, token=args.hub_token)
-    saved = dataclasses.replace(model, model_name_or_path=args.output_dir, model_revision="main")
-    assembly.recipe = Recipe(task, args, saved)
-    trainer = assembly.trainer()
-    trainer.state = TrainerState.load_from_json(Path(args.output_dir, "trainer_state.json"))
-    logger.info("Next, see its results: trl-zvp report %s", shlex.quote(args.output_dir))
-    return trainer
+        hub.push_run(run, args.hub_model_id or run.resolve().name, private=args.hub_private_repo, token=args.hub_token)
+    logger.info(next_command("report", run))
 
 
 def _clear(run: Path) -> None:
     """Remove the checkpoints, the model and the records. Evaluations stay, and are known by their weights."""
     for checkpoint in run.glob("checkpoint-[0-9]*/"):
         shutil.rmtree(checkpoint)
-    for path in [*weight_files(run), *matching(run, _WRITTEN)]:
+    kept = {run / "README.md"} if card.is_foreign(run) else set()
+    for path in {*weight_files(run), *matching(run, _WRITTEN)} - kept:
         path.unlink(missing_ok=True)

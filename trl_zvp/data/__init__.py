@@ -1,5 +1,1 @@
 """Problems from a file or the Hub."""
-
-from trl_zvp.data.problems import load_problems
-
-__all__ = ["load_problems"]

@@ -1,12 +1,11 @@
 """From a data set's answers to the `solution` that rewards get."""
 
 import re
-import warnings
 from typing import Any
 
 from trl_zvp.data.columns import Column
 from trl_zvp.data.layouts import Content
-from trl_zvp.errors import InputError, ZVPWarning
+from trl_zvp.errors import InputError, warn
 from trl_zvp.grading.extract import gold_answer
 from trl_zvp.grading.reward import is_readable
 
@@ -59,9 +58,7 @@ def report_unreadable(where: str, solutions: dict[int, str], columns: list[str])
             "Name the column of final answers with answer_column."
         )
     if unreadable:
-        warnings.warn(
+        warn(
             f"{where}: {len(unreadable)} of {len(solutions)} gold answers can't be read ({examples}). Their responses "
-            "get no reward.",
-            ZVPWarning,
-            stacklevel=4,
+            "get no reward."
         )

@@ -21,10 +21,7 @@ def base_model_sign(tokenizer: PreTrainedTokenizerBase) -> str | None:
     if is_published and {"base", "pt"}.intersection(words[1:]):
         return "is named as a base model"
     end = str(tokenizer.eos_token)
-    if (
-        end in ("<|endoftext|>", "<|end_of_text|>")
-        and "<|im_end|>" in chat
-        and not (end in chat or "eos_token" in chat)
-    ):
+    is_used = end in chat or "eos_token" in chat
+    if end in ("<|endoftext|>", "<|end_of_text|>") and "<|im_end|>" in chat and not is_used:
         return f"ends its text with {end}, which its chat template never uses"
     return None

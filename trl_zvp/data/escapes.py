@@ -42,9 +42,8 @@ def _damage(text: str) -> re.Match[str] | None:
         before = text[text.rfind("\n", 0, found.start()) + 1 : found.start()]
         in_formula = before.count("$") % 2 and text[found.end() :].partition("\n")[0].count("$") % 2
         # A formula may be wrapped over two lines, but then no space or `$` ends the first.
-        if (in_formula and (found[0][0] != "\n" or before[-1] in " $")) or (
-            not found.start() and found[0][:2] == "\ta"
-        ):
+        is_wrapped = found[0][0] == "\n" and not before.endswith((" ", "$"))
+        if (in_formula and not is_wrapped) or (found.start() == 0 and found[0].startswith("\ta")):
             return found
     return None
 

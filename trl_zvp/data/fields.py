@@ -1,14 +1,13 @@
 """The `{name}` fields of a template's text, and the columns that fill them."""
 
 import re
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 
 from trl_zvp.data.columns import is_blank, same_names
 from trl_zvp.data.conversations import is_conversation, message_text
 from trl_zvp.data.layouts import ANSWER_COLUMNS, PROBLEM_COLUMNS
-from trl_zvp.errors import InputError, ZVPWarning
+from trl_zvp.errors import InputError, warn
 
 _FIELD = re.compile(r"\{([^\W\d][\w .-]*)\}")
 # `\n{context}` is a line break typed on a command line, and in `\times {b}` the space parts the two.
@@ -72,7 +71,7 @@ def field_columns(fields: Iterable[str], columns: Sequence[str], answer_column: 
     return filled
 
 
-def as_text(cell: object) -> str:
+def cell_text(cell: object) -> str:
     """A cell as it stands in a prompt."""
     if isinstance(cell, str):
         return cell
@@ -90,19 +89,19 @@ def check_fields(fields: list[str], filled: dict[str, str], columns: list[str], 
             raise nothing_to_fill(fields, columns)
         asking = [name for wanted in PROBLEM_COLUMNS for name in same_names(columns, wanted)]
         if asking and not set(asking).intersection(filled.values()):
-            _warn(f"The prompt template has no {{problem}}, so column {asking[0]!r} is left out of the prompts.")
+            warn(f"The prompt template has no {{problem}}, so column {asking[0]!r} is left out of the prompts.")
     for field in fields:
         # Short names and phrases in braces are mostly meant as text.
         if field not in (*filled, "problem") and field.isidentifier() and len(field) > 2 and not is_gold(field):
             reason = "it holds the gold answers" if same_names(columns, field) else f"the columns are {columns}"
-            _warn(f"The prompt template's {{{field}}} stays as typed, since {reason}.")
+            warn(f"The prompt template's {{{field}}} stays as typed, since {reason}.")
 
 
 def report_blanks(texts: Mapping[str, list[str]], rows: list[int]) -> None:
     """Warn of fields whose text is empty in some of the `rows`."""
     for field, cells in texts.items():
         if blank := [row + 1 for row, cell in zip(rows, cells, strict=True) if is_blank(cell)]:
-            _warn(f"The prompt template's {{{field}}} is empty in {len(blank)} of the rows, first in row {blank[0]}.")
+            warn(f"The prompt template's {{{field}}} is empty in {len(blank)} of the rows, first in row {blank[0]}.")
 
 
 def nothing_to_fill(fields: list[str], columns: list[str]) -> InputError:
@@ -111,7 +110,3 @@ def nothing_to_fill(fields: list[str], columns: list[str]) -> InputError:
         f"The prompt template holds no {{problem}}, and none of {fields} is a column that it may use. Gold answers are "
         f"never filled in. Columns found: {columns}."
     )
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, ZVPWarning, stacklevel=3)

@@ -4,7 +4,7 @@ import csv
 import json
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from datasets import Dataset
 from pyarrow import parquet
 
 from trl_zvp.data.conversations import is_conversation
+from trl_zvp.data.layouts import is_header
 from trl_zvp.data.storage import to_dataset
 from trl_zvp.errors import InputError
 
@@ -27,8 +28,11 @@ class OpenedSource(NamedTuple):
     separator: str | None = None  # of a table
 
 
-def read_file(path: Path, is_header: Callable[[list[str]], bool]) -> OpenedSource:
-    """The readers of datasets change answers ("025" becomes 25) and mend broken rows in silence. Python's don't."""
+def read_file(path: Path, wanted: Sequence[str]) -> OpenedSource:
+    """The readers of datasets change answers ("025" becomes 25) and mend broken rows in silence. Python's don't.
+
+    A table's header is the row that names one of the `wanted` columns or, without any, those of a layout.
+    """
     suffix = path.suffix.lower()
     if suffix not in FORMATS:
         raise InputError(f"{path}: can't read {suffix or 'extensionless'} files. Use {', '.join(FORMATS)}.")
@@ -38,10 +42,10 @@ def read_file(path: Path, is_header: Callable[[list[str]], bool]) -> OpenedSourc
         raise InputError(f"{path} is empty.")
     if "json" in suffix:
         return OpenedSource(to_dataset(_read_json(path, text)))
-    return _read_table(path, text, is_header)
+    return _read_table(path, text, wanted)
 
 
-def _read_table(path: Path, text: str, is_header: Callable[[list[str]], bool]) -> OpenedSource:
+def _read_table(path: Path, text: str, wanted: Sequence[str]) -> OpenedSource:
     csv.field_size_limit(2**31 - 1)
     lines = re.findall(".*\n", text + "\n")
     for number, line in enumerate(lines, 1):
@@ -53,7 +57,9 @@ def _read_table(path: Path, text: str, is_header: Callable[[list[str]], bool]) -
         for separator in ("\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|")
     ]
     # A title fills one cell, whatever it says. Without a known header, the caller can say which columns there are.
-    skipped, separator, names = max(heads, key=lambda head: (is_header(head[2]), min(sum(map(bool, head[2])), 2)))
+    skipped, separator, names = max(
+        heads, key=lambda head: (is_header(head[2], wanted), min(sum(map(bool, head[2])), 2))
+    )
     if twice := [name for name, count in Counter(names).items() if name and count > 1]:
         raise InputError(f"{path} has more than one column named {twice[0]!r}. Columns found: {names}.")
     is_spaced = f"{separator} " in lines[skipped]  # else a cell's first space belongs to it

@@ -4,7 +4,7 @@ import hashlib
 import os
 from pathlib import Path
 
-from datasets import Dataset, Features, Image, List
+from datasets import Dataset, Features, Image, IterableDataset, List
 
 from trl_zvp.data.columns import is_blank, same_names
 from trl_zvp.data.storage import side_by_side
@@ -14,8 +14,8 @@ IMAGE_COLUMNS = ("image", "images")
 _Stored = str | bytes | dict[str, str | bytes | None]  # a path, a file's content, or both as datasets stores them
 
 
-def has_images(data: Dataset) -> bool:
-    return any(name in data.column_names for name in IMAGE_COLUMNS)
+def has_images(data: Dataset | IterableDataset) -> bool:
+    return any(name in (data.column_names or ()) for name in IMAGE_COLUMNS)
 
 
 def with_images(data: Dataset, source: str) -> Dataset:

@@ -1,6 +1,7 @@
-"""Tell when two rows are the same problem, and hold problems out of a data set."""
+"""Tell when two rows are the same problem or two data sets the same, and hold problems out of a data set."""
 
 import hashlib
+import json
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -8,7 +9,7 @@ from collections.abc import Sequence
 from datasets import Dataset
 
 from trl_zvp.data.conversations import is_conversation, message_text
-from trl_zvp.data.images import IMAGE_COLUMNS, image_digests
+from trl_zvp.data.images import IMAGE_COLUMNS, has_images, image_digests
 from trl_zvp.errors import InputError
 
 _HELD_OUT_SPLIT = re.compile(r"(?:(?P<split>.+)/)?held_out:(?P<count>[1-9]\d*)")
@@ -34,6 +35,16 @@ def _key(cells: Sequence[object]) -> str:
 
 def _text(cell: object) -> str:
     return " ".join(map(message_text, cell)) if is_conversation(cell) else str(cell)
+
+
+def data_digest(data: object) -> str | None:
+    """Of every cell of a data set. `None` for a stream, or for images, which would all have to be decoded."""
+    if not isinstance(data, Dataset) or has_images(data):
+        return None
+    digest = hashlib.sha256()
+    for rows in data.with_format(None).iter(1000):
+        digest.update(json.dumps(rows, sort_keys=True, default=lambda value: type(value).__name__).encode())
+    return digest.hexdigest()[:16]
 
 
 def held_out_split(split: str | None, count: int) -> str:

@@ -13,10 +13,10 @@ from trl_zvp.data.answers import refuse_decimal_commas, report_unreadable, solut
 from trl_zvp.data.columns import RESERVED, Column, is_blank
 from trl_zvp.data.conversations import Messages, rendered_text
 from trl_zvp.data.escapes import mend_damage, refuse_damage
-from trl_zvp.data.fields import as_text, check_fields, field_columns, nothing_to_fill, report_blanks
+from trl_zvp.data.fields import cell_text, check_fields, field_columns, nothing_to_fill, report_blanks
 from trl_zvp.data.files import OpenedSource
 from trl_zvp.data.images import has_images, with_images
-from trl_zvp.data.layouts import Content, is_header, read_content, read_placed_content
+from trl_zvp.data.layouts import Content, read_content, read_placed_content
 from trl_zvp.data.overlap import held_out_rows, parse_split, problem_keys
 from trl_zvp.data.sources import ORIGINAL_DAPO, hub_source, open_source
 from trl_zvp.data.storage import side_by_side, to_dataset
@@ -61,7 +61,7 @@ class Problems:
         names = {"prompt" if name == "original_prompt" else name: name for name in self.extras.column_names}
         columns = field_columns(fields, list(names), self.answer_column)
         check_fields(fields, columns, list(names), self.has_problems)
-        texts = {field: [as_text(cell) for cell in self.extras[names[name]][:]] for field, name in columns.items()}
+        texts = {field: [cell_text(cell) for cell in self.extras[names[name]][:]] for field, name in columns.items()}
         report_blanks(texts, self.rows)
         prompts = [
             make_prompt(problem, template, {field: cells[index] for field, cells in texts.items()})
@@ -79,21 +79,7 @@ class Problems:
         return side_by_side(to_dataset(columns), self.extras)
 
 
-def load_problems(
-    source: str | os.PathLike[str] | Dataset,
-    *,
-    template: Template = "chat",
-    split: str | None = None,
-    config_name: str | None = None,
-    problem_column: str | None = None,
-    answer_column: str | None = None,
-    max_problems: int | None = None,
-    seed: int = 0,
-    deduplicate: bool | None = None,
-    math_answers: bool = True,
-    damaged_latex: str | None = None,
-    options_count_from: int | None = None,
-) -> Dataset:
+def load_problems(source: str | os.PathLike[str] | Dataset, *, template: Template = "chat", **options: Any) -> Dataset:
     """Read problems, and return them with the columns `prompt` and `solution` (the final answer, as text).
 
     Other columns are kept, and so reach reward functions. Raises `InputError` for a source that it can't read.
@@ -115,20 +101,7 @@ def load_problems(
         damaged_latex: `"mend"` or `"keep"` LaTeX whose backslash was read as an escape. Unset: that is an error.
         options_count_from: 0 or 1, where an answer is the place of the right option. Unset: the data must show it.
     """
-    return read_problems(
-        source,
-        template=resolve_template(template),
-        split=split,
-        config_name=config_name,
-        problem_column=problem_column,
-        answer_column=answer_column,
-        max_problems=max_problems,
-        seed=seed,
-        deduplicate=deduplicate,
-        math_answers=math_answers,
-        damaged_latex=damaged_latex,
-        options_count_from=options_count_from,
-    ).with_template(template)
+    return read_problems(source, template=resolve_template(template), **options).with_template(template)
 
 
 def read_problems(
@@ -148,19 +121,21 @@ def read_problems(
     template: Template | None = None,
     without: Collection[str] = (),
     whole_rows: bool = False,
-    keep_rendered: bool = True,
+    recipe_version: int | None = None,
 ) -> Problems:
     """`load_problems` up to the template, which may depend on a model that isn't loaded yet.
 
     Without a `split`, the first of `default_splits` that the source has is read, or its only one. Give the `template`
     where it is known, since the columns that it names count as used, and without `{problem}` none is looked for.
-    Rows with a key in `without` are left out; `whole_rows` is as for `problem_keys`. Without `keep_rendered`, a chat
-    that is already rendered counts as any other problem.
+    Rows with a key in `without` are left out; `whole_rows` is as for `problem_keys`. `recipe_version` 1 takes
+    ambiguous data as it stands, and a chat that is already rendered for any other problem.
     """
     require_choice("damaged_latex", damaged_latex, (None, "mend", "keep"))
     require_choice("options_count_from", options_count_from, (None, 0, 1))
     if max_problems is not None:
         require_count("max_problems", max_problems)
+    if recipe_version == 1:
+        damaged_latex, options_count_from = damaged_latex or "keep", options_count_from or 0
     fields = ["problem"] if template is None or template == "auto" else template_fields(resolve_template(template))
     own_split, held_out = parse_split(split)
     name, opened = _open(
@@ -179,7 +154,7 @@ def read_problems(
     if has_problems := "problem" in fields or bool(problem_column):
         content = read_content(data, name, problem_column, answer_column, math_answers, placed, options_count_from)
     elif placed:
-        texts = ["\n\n".join(map(as_text, cells)) for cells in zip(*(c.cells for c in placed), strict=True)]
+        texts = ["\n\n".join(map(cell_text, cells)) for cells in zip(*(c.cells for c in placed), strict=True)]
         content = read_placed_content(data, name, answer_column, math_answers, placed, texts)
     else:
         raise nothing_to_fill(fields, data.column_names)
@@ -209,7 +184,7 @@ def read_problems(
         report_unreadable(where, {row: solutions[row] for row in rows}, data.column_names)
 
     extras = _keep(data.remove_columns(["solution"] if _is_copied(content, solutions) else []), rows)
-    rendered = _rendered(name, problems, rows) if keep_rendered and has_problems else {}
+    rendered = _rendered(name, problems, rows) if has_problems and recipe_version != 1 else {}
     kept = [rendered[row] if rendered else _tidy(problems[row], has_images(data)) for row in rows]
     is_joined = content.problems.name not in data.column_names or problems != content.parts[0].cells
     if has_problems and (is_joined or has_images(data)):
@@ -242,7 +217,7 @@ def _open(
     elif isinstance(source, str | os.PathLike):
         name, wanted = os.fspath(source), [] if "problem" in fields else fields
         wanted = [problem_column] if problem_column else wanted
-        opened = open_source(name, split, default_splits, config_name, lambda row: is_header(row, wanted))
+        opened = open_source(name, split, default_splits, config_name, wanted)
     else:
         raise InputError(f"Give a file, a name or a datasets.Dataset, not a {type(source).__name__}.")
     if not len(opened.data):

@@ -1,7 +1,7 @@
 """Open a file, a saved data set or a Hub data set."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import datasets
@@ -31,13 +31,8 @@ def hub_source(source: str) -> tuple[str, list[str]] | None:
 
 
 def open_source(
-    source: str,
-    split: str | None,
-    default_splits: Sequence[str],
-    config: str | None,
-    is_header: Callable[[list[str]], bool],
+    source: str, split: str | None, default_splits: Sequence[str], config: str | None, wanted: Sequence[str]
 ) -> OpenedSource:
-    """Read `source`. `is_header` tells whether a table's row names the wanted columns."""
     path = Path(source).expanduser()
     try:
         if known := hub_source(source):
@@ -46,7 +41,7 @@ def open_source(
         if path.is_file() and split not in (None, "train"):
             raise InputError(f"{source} is one file, so it has no split {split!r}. Name that split's own file.")
         if path.is_file():
-            return read_file(path, is_header)
+            return read_file(path, wanted)
         if _is_saved(path):
             return _one_split(datasets.load_from_disk(str(path)), split, default_splits, source)
         is_hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) and not path.parent.is_dir()

@@ -14,7 +14,7 @@ from trl_zvp.data.base_models import base_model_sign
 from trl_zvp.data.columns import same_names
 from trl_zvp.data.conversations import Messages, is_conversation, message_text
 from trl_zvp.data.escapes import refuse_control_characters
-from trl_zvp.data.fields import as_text, field_names, fill, is_gold
+from trl_zvp.data.fields import cell_text, field_names, fill, is_gold
 from trl_zvp.data.layouts import PROBLEM_COLUMNS
 from trl_zvp.errors import InputError
 
@@ -175,7 +175,7 @@ def _reproduces(template: Template, sources: dict[str, str], columns: dict[str, 
     with suppress(TypeError, KeyError, IndexError):  # a column of something else than problems
         for row, prompt in enumerate(columns["prompt"]):
             problem = columns[sources["problem"]][row] if "problem" in sources else ""
-            values = {field: as_text(columns[name][row]) for field, name in sources.items() if field != "problem"}
+            values = {field: cell_text(columns[name][row]) for field, name in sources.items() if field != "problem"}
             if make_prompt(problem.strip() if isinstance(problem, str) else problem, template, values) != prompt:
                 return False
         return True
@@ -213,7 +213,7 @@ def _problem_guesses(head: dict[str, list[object]], name: str) -> Iterator[_Gues
 def _put_fields_back(head: dict[str, list[object]], sources: dict[str, str]) -> Iterator[_Guess]:
     # In one row, a short value may also be a word of the template or another column's value. So try several.
     for row, prompt in enumerate(head["prompt"][:20]):
-        fields = {as_text(head[name][row]).strip(): field for field, name in sources.items()}
+        fields = {cell_text(head[name][row]).strip(): field for field, name in sources.items()}
         fields.pop("", None)
         if not fields or not (isinstance(prompt, str) or is_conversation(prompt)):
             continue

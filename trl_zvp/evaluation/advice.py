@@ -1,7 +1,5 @@
 """The one thing to do after a probe."""
 
-import shlex
-
 from trl_zvp.callbacks.diagnoses import DIAGNOSES, diagnose
 from trl_zvp.config import MonitoredGRPOConfig
 from trl_zvp.method.classifier import GroupClassifier
@@ -12,49 +10,33 @@ _SELDOM_RIGHT = 0.02  # below this share of right responses, a supervised stage 
 
 
 def advise(
-    groups: Rollouts,
-    classifier: GroupClassifier,
-    args: MonitoredGRPOConfig,
-    worked_column: str | None = None,
-    flags: str | None = None,
-) -> list[str]:
-    """One piece of advice, and the next command if there is a recipe.
+    groups: Rollouts, classifier: GroupClassifier, args: MonitoredGRPOConfig, worked: str | None = None
+) -> tuple[str, str, list[str]]:
+    """One piece of advice, the next command, and the flags that it adds. `worked` is a column for `sft_column`."""
 
-    Args:
-        worked_column: A column of the data that seems to hold worked responses.
-        flags: Those that the probe was given, as one would type them again.
-    """
-    advice, command = _advice(groups, classifier, args, worked_column, flags)
-    return [advice] if flags is None else [advice, f"Next: trl-zvp {command}"]
-
-
-def _advice(
-    groups: Rollouts, classifier: GroupClassifier, args: MonitoredGRPOConfig, worked: str | None, flags: str | None
-) -> tuple[str, str]:
     def fault(name: str) -> str | None:
         remedy = diagnose(name, groups, classifier, args)
         return remedy and f"{DIAGNOSES[name].finding} {remedy}"
 
-    for name in ("unscored", "infinite_reward", "undecided"):
-        if found := fault(name):
-            return found, f"probe {flags}"
-
-    if groups.accuracy < _SELDOM_RIGHT and groups.share(GroupKind.ALL_WRONG) > 0.5 and (args.sft_column or worked):
+    if found := fault("unscored") or fault("infinite_reward") or fault("undecided"):
+        return found, "probe", []
+    if groups.accuracy < _SELDOM_RIGHT and groups.share(GroupKind.ALL_WRONG) > 0.5:
         seldom = "The model is almost never right, so RL alone has little to reinforce."
         if args.sft_column:
-            return f"{seldom} Training begins with the worked responses in {args.sft_column!r}.", f"train {flags}"
-        advice = f"{seldom} Train on the worked responses first, with sft_column={worked!r}."
-        return advice, f"train {flags} --sft_column {shlex.quote(str(worked))}"
+            return f"{seldom} Training begins with the worked responses in {args.sft_column!r}.", "train", []
+        if worked:
+            advice = f"{seldom} Train on the worked responses first, with sft_column={worked!r}."
+            return advice, "train", ["--sft_column", worked]
     if found := fault("cut_off"):
-        return found, f"probe {flags} --max_completion_length {2 * args.max_completion_length}"
+        return found, "probe", ["--max_completion_length", str(2 * args.max_completion_length)]
     if fault("no_reward"):
         advice = (
             f"{DIAGNOSES['no_reward'].finding} If the responses above are in another format than the grader reads, ask "
             "for that format in the prompt. Otherwise write worked responses for about 100 problems in a new column, "
             "and name it in sft_column."
         )
-        return advice, f"probe {flags}"
-    return _outlook(groups), f"train {flags}"
+        return advice, "probe", []
+    return _outlook(groups), "train", []
 
 
 def _outlook(groups: Rollouts) -> str:

@@ -21,7 +21,7 @@ from trl_zvp.data.sources import hub_source
 from trl_zvp.data.templates import TEMPLATES, Template, settle_template, template_fields
 from trl_zvp.errors import InputError
 from trl_zvp.evaluation.config import EvalConfig, PathOrName
-from trl_zvp.generation.prompts import as_text
+from trl_zvp.generation.prompts import prompt_text
 from trl_zvp.store.files import Record
 from trl_zvp.store.loading import SavedModel
 from trl_zvp.task import Task
@@ -90,7 +90,7 @@ def read_benchmarks(
     if not (given or config.system_prompt or config.keep_chat_template):
         ready = [benchmark for source in sources if (benchmark := _as_written(source, task, reading))]
         if len(ready) == len(sources):
-            processor = _processor(config, saved, any(benchmark.has_images for benchmark in ready))
+            processor, _ = saved.processing_class(any(each.has_images for each in ready), config.chat_template)
             return replace(task, template=task.template or TEMPLATES["raw"]), ready, processor
     template = given or task.template
     if template and not (given or task.from_recipe) and "problem" not in template_fields(template):
@@ -105,8 +105,8 @@ def read_benchmarks(
     for source, problems in zip(sources, read, strict=True):
         _require_untrained(source, problems, task)
     images = any(problems.has_images for problems in read)
-    processor, as_chat = _processor(config, saved, images), config.keep_chat_template or task.is_agent or images
-    tokenizer = getattr(processor, "tokenizer", processor)
+    processor, tokenizer = saved.processing_class(images, config.chat_template)
+    as_chat = config.keep_chat_template or task.is_agent or images
     template = settle_template(template, tokenizer, task.is_math, config.system_prompt, as_chat, config.chat_template)
     benchmarks = [
         Benchmark.of(source, problems, problems.with_template(template), template, task)
@@ -125,15 +125,6 @@ def _require_untrained(source: PathOrName, problems: Problems, task: Task) -> No
         )
 
 
-def _processor(config: EvalConfig, saved: SavedModel, images: bool) -> PreTrainedTokenizerBase | ProcessorMixin:
-    if images and config.use_vllm:
-        raise InputError("The data has images, which `eval` doesn't pass to vLLM. Drop --use_vllm.")
-    processor = saved.processor() if images else saved.tokenizer()
-    processor.chat_template = config.chat_template or processor.chat_template
-    getattr(processor, "tokenizer", processor).chat_template = processor.chat_template
-    return processor
-
-
 def _as_written(source: PathOrName, task: Task, reading: Record) -> Benchmark | None:
     """A source with the columns of a script's training data, and prompts in the same form, needs no template."""
     with suppress(InputError, KeyError):
@@ -143,8 +134,8 @@ def _as_written(source: PathOrName, task: Task, reading: Record) -> Benchmark | 
             own = {f"original_{n}" if f"original_{n}" in data.column_names else n: n for n in task.columns}
             if len(own) == len(task.columns) and own.keys() <= set(data.column_names):
                 data = data.select_columns(list(own)).rename_columns({a: b for a, b in own.items() if a != b})
-                wording = re.split(r"\{[^{}]*\}", as_text(task.template or ""))
-                if all(words in as_text(data[0]["prompt"]) for words in wording):
+                wording = re.split(r"\{[^{}]*\}", prompt_text(task.template or ""))
+                if all(words in prompt_text(data[0]["prompt"]) for words in wording):
                     return Benchmark.of(source, problems, data, "{prompt}", task)
     return None
 

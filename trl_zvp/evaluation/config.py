@@ -13,7 +13,7 @@ PathOrName = str | os.PathLike[str]
 Function = str | Callable[..., object]  # itself, or its import path
 PAPER_BENCHMARKS = ("minerva", "amc23", "math500", "aime24", "aime25", "olympiadbench")
 # Those that say how a benchmark is read.
-LAYOUT = ("problem_column", "answer_column", "damaged_latex", "options_count_from")
+LAYOUT = ("problem_column", "answer_column", "damaged_latex", "options_count_from", "recipe_version")
 READING = (*LAYOUT, "split", "config_name", "max_problems")
 _OWN = "(as in training)"
 
@@ -46,6 +46,7 @@ class EvalConfig:
     answer_column: str | None = _flag("(found by its name)")
     damaged_latex: str | None = _flag("mend or keep LaTeX that escapes have damaged")
     options_count_from: int | None = _flag("0 or 1, for an answer that is an option's index", type=int)
+    recipe_version: int | None = None  # 1 reads the data as the first releases did
 
     prompt_template: str | list[dict[str, Any]] | None = _flag(f"chat, user, base, raw, or a text with fields {_OWN}")
     system_prompt: str | None = _flag()

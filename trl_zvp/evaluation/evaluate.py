@@ -4,7 +4,6 @@ import functools
 import gc
 import itertools
 import os
-import warnings
 import zlib
 from contextlib import ExitStack
 from dataclasses import asdict
@@ -16,12 +15,12 @@ from tqdm.auto import tqdm
 from transformers import BitsAndBytesConfig, PreTrainedTokenizerBase, set_seed
 
 from trl_zvp.data.context import context_size, encode, require_fit
-from trl_zvp.errors import ZVPWarning
+from trl_zvp.errors import InputError, warn
 from trl_zvp.evaluation.benchmarks import Benchmark, by_name, read_benchmarks
 from trl_zvp.evaluation.config import EvalConfig
 from trl_zvp.evaluation.results import summarise
 from trl_zvp.evaluation.scorer import as_samples, build_scorer, judged_again
-from trl_zvp.evaluation.trained_task import reading_version, sampling_for, sources_for, task_for
+from trl_zvp.evaluation.trained_task import sampling_for, sources_for, task_for
 from trl_zvp.generation.cache import scoring_rows
 from trl_zvp.generation.limits import room_after
 from trl_zvp.generation.vllm import VLLMEngine
@@ -33,8 +32,9 @@ from trl_zvp.store.record import RunRecord
 from trl_zvp.store.sample_log import SampleLog, stored_benchmarks
 from trl_zvp.store.sampling import Sampling
 from trl_zvp.store.saved_models import saved_update, weights_digest
+from trl_zvp.store.upgrades import RECIPE_VERSION
 from trl_zvp.task import Task
-from trl_zvp.trainers.hooks.sampling import Example, SamplingHooks, by_itself
+from trl_zvp.trainers.hooks.sampling import Example, SamplingHooks, second_trainer
 
 _FOUR_BITS = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
 
@@ -63,15 +63,20 @@ def _evaluate(config: EvalConfig) -> Record:
     sampling, trained = sampling_for(config, saved), Task.from_setup(saved.setup)
     sources, reading = sources_for(config, trained)
     task, benchmarks, processor = read_benchmarks(config, sources, reading, task_for(config, trained, sources), saved)
+    has_images = any(each.has_images for each in benchmarks)
+    if has_images and config.use_vllm:
+        raise InputError("The data has images, which `eval` doesn't pass to vLLM. Drop --use_vllm.")
     tokenizer = getattr(processor, "tokenizer", processor)
     context = context_size(saved.config())
     longest = max(_check_lengths(each, task, sampling, tokenizer, context) for each in benchmarks)
     is_chat = any(not isinstance(each.examples[0]["prompt"], str) for each in benchmarks)
     end_tokens = saved.end_tokens(tokenizer, is_chat)
-    record = _record(config, saved, task, sampling)
+    version = reading.get("recipe_version") or RECIPE_VERSION
+    record = _record(config, saved, task, sampling) | RunRecord({"recipe_version": version})
 
     folder = config.folder
-    with owning(folder, ["samples.jsonl", RESULTS.name], mark=EVAL_SETTINGS.name), by_itself(), ExitStack() as stack:
+    with owning(folder, ["samples.jsonl", RESULTS.name], mark=EVAL_SETTINGS.name), ExitStack() as stack:
+        stack.enter_context(second_trainer(by_itself=True))
         named = by_name(benchmarks, stored_benchmarks(folder))
         log = SampleLog(folder, record, {name: each.record for name, each in named.items()})
         problems = [_Problem(name, *pair) for name, b in named.items() for pair in zip(b.rows, b.examples, strict=True)]
@@ -87,7 +92,7 @@ def _evaluate(config: EvalConfig) -> Record:
         elif todo:
             model = saved.load(**loading)
             # Rows with images can't be held back when the memory is full.
-            batch_size = 16 if any(each.has_images for each in benchmarks) else scoring_rows(model.device)
+            batch_size = 16 if has_images else scoring_rows(model.device)
         scorer = build_scorer(saved, model, processor, task, sampling, end_tokens, folder)
         scorer.engine = engine
         step = max((config.batch_size or batch_size) // sampling.num_samples, 1)
@@ -119,7 +124,6 @@ def _record(config: EvalConfig, saved: SavedModel, task: Task, sampling: Samplin
         "base_model": saved.base_model,
         "dtype": config.dtype or ("auto" if has_gpu else "float32"),
         "quantization": quantization or None,
-        "reading_version": reading_version(config.folder),
         "prompt_template": task.template,
         "chat_template_kwargs": task.settings.get("chat_template_kwargs") or {},
         **{name: getattr(config, name) for name in ("model_revision", "chat_template", "seed", "use_vllm")},
@@ -148,11 +152,9 @@ def _check_lengths(
     prompts = [encode(text, tokenizer, options) for text in texts]
     benchmark.record["shortened"] = count = sum(room_after(ids, limit, context) < limit for ids in prompts)
     if count:
-        warnings.warn(
+        warn(
             f"{benchmark.source}: for {count} of {len(prompts)} problems the model's context of {context:,} tokens "
-            "leaves less than max_completion_length, so their limit is lower.",
-            ZVPWarning,
-            stacklevel=2,
+            "leaves less than max_completion_length, so their limit is lower."
         )
     return max(map(len, prompts))
 

@@ -8,6 +8,7 @@ import os
 import random
 import tempfile
 import textwrap
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -23,14 +24,15 @@ from trl_zvp.errors import InputError, require_count
 from trl_zvp.evaluation.advice import advise
 from trl_zvp.evaluation.config import Function
 from trl_zvp.evaluation.scorer import named_rewards
-from trl_zvp.generation.prompts import as_text
+from trl_zvp.generation.prompts import prompt_text
 from trl_zvp.grading.reward import math_reward
 from trl_zvp.method.gains import by_problem
 from trl_zvp.method.groups import GroupKind
 from trl_zvp.method.rollouts import Rollouts
+from trl_zvp.redaction import next_command
 from trl_zvp.store.sampling import Sampling
 from trl_zvp.task import Task
-from trl_zvp.trainers.data_checks import require_fitting_data
+from trl_zvp.trainers.checks import require_fitting_data
 from trl_zvp.trainers.presets import MonitoredGRPOTrainer
 
 PROBLEMS = 32
@@ -105,7 +107,7 @@ def probe_model(
     *,
     max_problems: int = PROBLEMS,
     pass_rates: str | os.PathLike[str] | None = None,
-    flags: str | None = None,
+    flags: Sequence[str] | None = None,
     task: Task | None = None,
     **trainer_arguments: object,
 ) -> ProbeResult:
@@ -135,13 +137,14 @@ def probe_model(
 
 
 def _probe(
-    trainer: MonitoredGRPOTrainer, data: Dataset, pass_rates: str | os.PathLike[str] | None, flags: str | None
+    trainer: MonitoredGRPOTrainer, data: Dataset, pass_rates: str | os.PathLike[str] | None, flags: Sequence[str] | None
 ) -> ProbeResult:
     rollouts = trainer.sample_groups(data)
     if pass_rates and trainer.is_world_process_zero():
         _write_pass_rates(data, rollouts, Path(pass_rates))
     whole = trainer.train_dataset if isinstance(trainer.train_dataset, Dataset) else data
     worked = likely_worked_column(whole, trainer.task.is_math)
+    advice, command, more = advise(rollouts, trainer.classifier, trainer.args, worked)
     return ProbeResult(
         problems=len(rollouts),
         all_right=rollouts.share(GroupKind.ALL_RIGHT),
@@ -151,9 +154,9 @@ def _probe(
         wasted_tokens=rollouts.wasted_token_share,
         cut_off=rollouts.cut_off.float().mean().item(),
         accuracy=rollouts.accuracy,
-        advice=advise(rollouts, trainer.classifier, trainer.args, worked, flags),
+        advice=[advice] if flags is None else [advice, next_command(command, *flags, *more)],
         undecided=rollouts.share(GroupKind.UNDECIDED),
-        sampling=Sampling.of(vars(trainer.args)),
+        sampling=trainer.args.sampling,
         responses=_varied_responses(trainer, data, rollouts),
     )
 
@@ -170,7 +173,7 @@ def _varied_responses(trainer: MonitoredGRPOTrainer, data: Dataset, rollouts: Ro
         places = [other for other in places if other[0] != group]
         row, response = data[group], trainer.response_text(rollouts.episodes[group][index])
         rewards = named_rewards(trainer.reward_func_names, rollouts.rewards[place])
-        prompt = as_text(row.get("prompt", ""))
+        prompt = prompt_text(row.get("prompt", ""))
         shown[place] = GradedResponse(prompt, response, row.get("solution"), rewards, bool(rollouts.cut_off[place]))
     return tuple(shown.values())
 

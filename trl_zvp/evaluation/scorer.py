@@ -85,9 +85,8 @@ def named_rewards(names: list[str], values: torch.Tensor) -> dict[str, float | N
 
 def as_samples(scorer: SamplingHooks, rollouts: Rollouts) -> list[list[Record]]:
     """For each group, its responses as lines of `samples.jsonl`."""
-    is_only_math = [code.value for code in scorer.task.code] == [
-        math_reward
-    ] and scorer.args.zvp_reward_threshold is None
+    code = [each.value for each in scorer.task.code]
+    is_only_math = code == [math_reward] and scorer.args.zvp_reward_threshold is None
     groups: list[list[Record]] = [[] for _ in rollouts.episodes]
     for place, group in enumerate(groups):
         for index, episode in enumerate(rollouts.episodes[place]):

@@ -1,13 +1,12 @@
 """The task, the data and the sampling of an evaluation: the run's own, with what the caller gives in their place."""
 
 import os
-import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from trl_zvp.data.sources import hub_source
-from trl_zvp.errors import InputError, ZVPWarning
+from trl_zvp.errors import InputError, warn
 from trl_zvp.evaluation.config import LAYOUT, PAPER_BENCHMARKS, READING, EvalConfig, PathOrName
 from trl_zvp.store.files import Record
 from trl_zvp.store.loading import SavedModel
@@ -35,15 +34,10 @@ def sources_for(config: EvalConfig, task: Task) -> tuple[list[PathOrName], Recor
     sources: list[Any] = list(benchmarks) if isinstance(benchmarks, list | tuple) else [benchmarks]
     if not sources or not all(isinstance(source, str | os.PathLike) for source in sources):
         raise InputError("Name at least one benchmark. Each is a file, a folder or a name, not a data set in memory.")
-    if reading_version(config.folder) == 1:
-        own = {"damaged_latex": "keep", "options_count_from": 0, "keep_rendered": False} | own
-    return sources, own | config.given(*READING)
-
-
-def reading_version(folder: Path) -> int:
-    """1 for an evaluation that an earlier release began, which goes on with the problems as that release read them."""
-    stored = evaluation_record(folder)
-    return stored.settings.get("reading_version", 1) if stored else 2
+    reading = own | config.given(*READING)
+    if stored := evaluation_record(config.folder):  # it goes on with the problems as it first read them
+        reading["recipe_version"] = stored.settings.get("recipe_version")
+    return sources, reading
 
 
 def task_for(config: EvalConfig, task: Task, sources: list[PathOrName]) -> Task:
@@ -52,8 +46,7 @@ def task_for(config: EvalConfig, task: Task, sources: list[PathOrName]) -> Task:
         lost = [code.name for code in task.of_role(*REWARDS) if not code.path]
         stored = evaluation_record(config.folder)
         if goes_on := lost and stored and stored.settings["rewards"] == ["math_reward"]:
-            message = f"{config.folder} holds an evaluation by math_reward, which goes on. The run trained with {lost}."
-            warnings.warn(message, ZVPWarning, stacklevel=4)
+            warn(f"{config.folder} holds an evaluation by math_reward, which goes on. The run trained with {lost}.")
         if goes_on or all(hub_source(os.fspath(source)) for source in sources):
             rewards = code_of(reward_funcs="math_reward")
     if rewards or config.reward_funcs == []:

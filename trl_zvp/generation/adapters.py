@@ -1,7 +1,7 @@
 """LoRA layers for sampling: merged into their weights without losing the adapter, or spared a cast."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import torch
 from peft.tuners import lora
@@ -18,17 +18,9 @@ def _plain_layers(model: nn.Module) -> dict[str, lora.Linear]:
     return {name: module for name, module in model.named_modules() if type(module) is lora.Linear}
 
 
-@contextmanager
-def input_casts(model: nn.Module, enabled: bool) -> Iterator[None]:
+def input_casts(model: nn.Module, enabled: bool) -> AbstractContextManager[None]:
     """PEFT copies each layer's input to float32, and autocast copies that back. Outside autocast the cast is needed."""
-    before = {layer: layer.cast_input_dtype_enabled for layer in _plain_layers(model).values()}
-    for layer in before:
-        layer.cast_input_dtype_enabled = enabled
-    try:
-        yield
-    finally:
-        for layer, value in before.items():
-            layer.cast_input_dtype_enabled = value
+    return patched(*_plain_layers(model).values(), cast_input_dtype_enabled=enabled)
 
 
 def adapted_weight(layer: lora.LoraLayer) -> nn.Parameter:
@@ -74,8 +66,7 @@ def merged(model: nn.Module, tf32: bool = False) -> Iterator[None]:
             weight = adapted_weight(layer)
             # A product in tf32 would round a float32 weight to the nearest value with fp16's digits.
             dtype = torch.float16 if tf32 and weight.dtype == torch.float32 else weight.dtype
-            for dropout in layer.lora_dropout.values():
-                stack.enter_context(patched(dropout, training=False))
+            stack.enter_context(patched(*layer.lora_dropout.values(), training=False))
             weight.data = merged_weight(layer, name, dtype).to(weight.dtype)
             stack.enter_context(patched(layer, merged_adapters=list(layer.active_adapters)))
         yield

@@ -26,7 +26,7 @@ def free_bytes(device: torch.device) -> int:
 
 
 @dataclass(eq=False)
-class Row:
+class Request:
     """A prompt, and as much of its response as has been sampled."""
 
     prompt: list[int]
@@ -71,13 +71,13 @@ class CacheBudget:
         """Whether a pass that began with `rows` has no memory for `cached` of them at `width` tokens."""
         return rows > 1 and rows * self.per_row + cached * width * self.per_token > self.total
 
-    def admit(self, rows: Sequence[Row], reserve_all: bool = False) -> list[Row]:
+    def admit(self, rows: Sequence[Request], reserve_all: bool = False) -> list[Request]:
         """The unfinished rows of the next pass: as many as fit, and at least one.
 
         Each has room to double its response, so a row is read again only a few times. `reserve_all` gives each room
         for its whole limit. The shortest responses go first, which gathers the long ones in the last passes.
         """
-        admitted: list[Row] = []
+        admitted: list[Request] = []
         texts: set[tuple[int, ...]] = set()
         width = ahead = 0
         for row in sorted((row for row in rows if row.room), key=lambda row: len(row.response)):

@@ -14,12 +14,16 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 _Arguments = tuple[tuple[Tensor, ...], dict[str, Any]]
 
 
+def is_plain(config: GenerationConfig) -> bool:
+    """Whether `generate` keeps one row for each prompt, and adds a token at a time."""
+    return config.get_generation_mode() in ("sample", "greedy_search")
+
+
 def can_drop_rows(model: nn.Module, config: GenerationConfig) -> bool:
     """Dropout would draw other random numbers, and the other settings call the model in their own ways."""
     if any(isinstance(module, nn.Dropout) and module.p > 0 and module.training for module in model.modules()):
         return False
-    is_plain = config.get_generation_mode() in ("sample", "greedy_search")
-    return is_plain and config.guidance_scale in (None, 1) and not config.prefill_chunk_size
+    return is_plain(config) and config.guidance_scale in (None, 1) and not config.prefill_chunk_size
 
 
 class LiveRows:

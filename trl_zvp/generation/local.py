@@ -12,10 +12,11 @@ from accelerate.utils import is_peft_model
 from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedModel, StoppingCriteria, StoppingCriteriaList
 
-from trl_zvp.generation.cache import CacheBudget, Row, free_bytes
+from trl_zvp.generation.cache import CacheBudget, Request, free_bytes
 from trl_zvp.generation.limits import Limits, Tokens
-from trl_zvp.generation.live_rows import LiveRows, can_drop_rows
+from trl_zvp.generation.live_rows import LiveRows, can_drop_rows, is_plain
 from trl_zvp.patching import patched
+from trl_zvp.store.loading import token_list
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +36,7 @@ def without_adapter(model: nn.Module) -> PreTrainedModel:
 class _Stops(StoppingCriteria):
     """Stops a row at its own limit or at a stop string, and all rows when the cache is full."""
 
-    def __init__(self, rows: list[Row], limits: Limits, live: LiveRows, budget: CacheBudget | None) -> None:
+    def __init__(self, rows: list[Request], limits: Limits, live: LiveRows, budget: CacheBudget | None) -> None:
         self._limits, self._live, self._budget = limits, live, budget
         self._rooms = torch.tensor([row.room for row in rows], device=live.stopped.device)
         self._steps = 0
@@ -76,13 +77,13 @@ class LocalEngine:
         model = without_adapter(self.model)
         config = copy.deepcopy(config)
         config.update(**model.generation_config.to_dict(), defaults_only=True)  # as `generate` does
-        rows = [Row(prompt, limits.room_after(prompt)) for prompt in prompts]
+        rows = [Request(prompt, limits.room_after(prompt)) for prompt in prompts]
         drops_rows = self.drops_rows and not has_images and can_drop_rows(model, config)
         if at_once or has_images:
             self._run(rows, max(row.room for row in rows), limits, config, generate, drops_rows, None)
             return [row.response for row in rows]
 
-        is_resumable = _is_plain(config) and not any(getattr(config, name) for name in _ONE_CALL_SETTINGS)
+        is_resumable = is_plain(config) and not any(getattr(config, name) for name in _ONE_CALL_SETTINGS)
         while any(row.room for row in rows):
             free = int(self.share * free_bytes(model.device)) // (config.num_beams or 1)
             budget = CacheBudget.of(model.config, model.dtype.itemsize, free, drops_rows)
@@ -101,7 +102,7 @@ class LocalEngine:
 
     def _run(
         self,
-        rows: list[Row],
+        rows: list[Request],
         steps: int,
         limits: Limits,
         config: GenerationConfig,
@@ -111,11 +112,10 @@ class LocalEngine:
     ) -> None:
         """One pass, which adds to the rows' responses."""
         model = without_adapter(self.model)
-        ends = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
-        live = LiveRows(len(rows), [token for token in ends if token is not None], model.device)
+        live = LiveRows(len(rows), token_list(config.eos_token_id), model.device)
         stops = _Stops(rows, limits, live, budget)
         with ExitStack() as stack:
-            if _is_plain(config):
+            if is_plain(config):
                 watched = functools.partial(model.generate, stopping_criteria=StoppingCriteriaList([stops]))
                 stack.enter_context(patched(model, generate=watched))
             if drops_rows:
@@ -126,8 +126,3 @@ class LocalEngine:
             row.response += added[: row.room]
             was_interrupted = stops.filled_up or len(added) == steps
             row.ended = limits.has_ended(row.response) or not was_interrupted
-
-
-def _is_plain(config: GenerationConfig) -> bool:
-    """Whether `generate` keeps one row for each prompt, and adds a token at a time."""
-    return config.get_generation_mode() in ("sample", "greedy_search")

@@ -12,7 +12,7 @@ from trl_zvp.data.conversations import Messages, message_text
 Prompt = str | Messages
 
 
-def as_text(prompt: Prompt) -> str:
+def prompt_text(prompt: Prompt) -> str:
     """For a reader. One message needs no role."""
     if isinstance(prompt, str):
         return prompt

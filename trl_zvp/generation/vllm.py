@@ -28,7 +28,7 @@ class VLLMEngine:
             raise InputError(
                 f"vLLM would ignore the adapter {model.name}. Use `trl-zvp export` first, or drop --use_vllm."
             )
-        if config and model.setup.get("behaviour"):
+        if config and model.setup.get("fingerprint"):
             model.load(dtype="auto", device_map="cpu")  # only to check that this is the base that it trained on
         # A forked worker fails if the caller has used CUDA, and a spawned one would run an unguarded script again.
         os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")

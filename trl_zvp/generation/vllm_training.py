@@ -3,7 +3,6 @@
 import gc
 import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 import torch
@@ -27,10 +26,8 @@ def with_adapter_merged(model: PeftModel, trl_weights: Callable[[], Weights], dt
     layers = {adapted_weight(layer): layer for layer in model.modules() if isinstance(layer, LoraLayer)}
     own = {_engine_name(name): weight for name, weight in model.get_base_model().named_parameters()}
     due = {name: list(layers[weight].active_adapters) for name, weight in own.items() if weight in layers}
-    with ExitStack() as stack:
-        stack.enter_context(patched(model, merge_adapter=lambda: None, unmerge_adapter=lambda: None))
-        for layer in layers.values():
-            stack.enter_context(patched(layer, _active_adapter=[]))
+    never_merged = patched(model, merge_adapter=lambda: None, unmerge_adapter=lambda: None)
+    with never_merged, patched(*layers.values(), _active_adapter=[]):
         for name, weight in trl_weights():
             if name in due:
                 weight = merged_weight(layers[own[name]], name, dtype, due.pop(name)).to(weight.device)

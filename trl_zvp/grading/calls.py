@@ -61,9 +61,8 @@ def _numbers(name: str, count: int, returned: object) -> list[object]:
     is_sequence = hasattr(result, "__iter__") and not isinstance(result, str | dict)
     rows = map(_plain, result if is_sequence else [result])
     values = [row[0] if isinstance(row, list) and len(row) == 1 else row for row in rows]  # from the shape (B, 1)
-    odd = [
-        value for value in values if value is not None and (isinstance(value, str) or not hasattr(value, "__float__"))
-    ]
+    given = (value for value in values if value is not None)
+    odd = [value for value in given if isinstance(value, str) or not hasattr(value, "__float__")]
     if odd or not is_sequence or len(values) != count:
         found = f"{(odd or values)[0]!r:.60}" if odd or not is_sequence else f"{len(values)} values"
         raise InputError(

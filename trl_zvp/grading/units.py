@@ -121,6 +121,8 @@ def split_units(text: str, letters: bool = False) -> tuple[str, list[Label]]:
         for suffix in [*_SUFFIXES, _LETTER_UNIT] if letters else _SUFFIXES:
             if (found := suffix.search(part)) and not MEANINGFUL.search(found[0]):
                 part, said = part[: found.start()] + part[found.end() :], f"{found[0]} {said}"
+                if "=" in part:  # so that `3 km = 4 km` is seen to be false
+                    part = re.sub(rf"(?<=[\d}}]) ?{re.escape(found[0].strip())}(?= ?[-+=])", "", part)
         said = " ".join([*_CURRENCY.findall(part), *_DEGREES.findall(part)[:1], said])
         parts[index] = _DEGREES.sub("", _CURRENCY.sub("", part))
         if said and (facts := _facts(said)):

@@ -12,6 +12,7 @@ from trl.trainer.utils import FusedCausalLMOutput
 from trl_zvp.heads.attention import chosen_kernels
 from trl_zvp.heads.forward import ScoringPath
 from trl_zvp.heads.packing import IGNORED
+from trl_zvp.patching import patched
 
 ValuePairs = list[tuple[str, Tensor, Tensor]]  # a name, our values and the right ones
 
@@ -45,21 +46,8 @@ def path_fault(path: ScoringPath, model: PreTrainedModel, half_precision: bool) 
         expected, actual = _results(model, model, path), _results(path.bind(model), model, path)
         return list(zip(_HALF_TOLERANCES, actual, expected, strict=False))
 
-    with evaluating(model):
+    with patched(*model.modules(), training=False):
         return first_fault(compare, "TRL's", _HALF_TOLERANCES if half_precision else None)
-
-
-@contextmanager
-def evaluating(model: PreTrainedModel) -> Iterator[None]:
-    """With gradients, and without dropout. Each layer then gets its own mode back."""
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
-        with torch.enable_grad():
-            yield
-    finally:
-        for module, training in modes.items():
-            module.training = training
 
 
 @contextmanager

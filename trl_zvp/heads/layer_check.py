@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from transformers import PretrainedConfig, PreTrainedModel
 
-from trl_zvp.heads.check import evaluating
 from trl_zvp.heads.layers import AttentionCall, attention_calls
 from trl_zvp.heads.packing import IGNORED, pack
+from trl_zvp.patching import patched
 
 # Any other number or tensor would enter attention's formula, as sinks and soft caps do.
 _KNOWN_OPTIONS = {"scaling", "dropout", "position_ids", "cache_position"}
@@ -27,7 +27,8 @@ def layer_obstacle(model: PreTrainedModel) -> str | None:
     offsets = torch.zeros(len(packed.source), embeddings.weight.size(1), device=model.device, requires_grad=True)
     try:
         with (
-            evaluating(model),
+            torch.enable_grad(),
+            patched(*model.modules(), training=False),
             attention_calls() as calls,
             embeddings.register_forward_hook(lambda _, __, output: output + offsets.to(output)),
         ):

@@ -65,7 +65,7 @@ class GroupClassifier:
 
     def is_right_or_wrong(self, rollouts: Rollouts) -> bool:
         """Whether an accuracy describes them: there is a threshold, or one value of 1 or more and one of 0 or less."""
-        values = rollouts.correctness[rollouts.correctness.isfinite()].unique().tolist()
+        values = rollouts.correctness[rollouts.graded].unique().tolist()
         distinct = {round(value, 6) for value in itertools.chain(values, *self._seen.values())}
         right, wrong = {value for value in distinct if value >= 1}, {value for value in distinct if value <= 0}
         is_plain = len(right) <= 1 and len(wrong) <= 1 and distinct == right | wrong

@@ -2,11 +2,14 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from statistics import fmean
 from typing import Literal, NamedTuple, NotRequired, TypedDict
 
 from trl_zvp.method.rollouts import Rollouts
-from trl_zvp.method.scores import estimate_mean
+from trl_zvp.method.scores import Estimate, estimate_mean
+
+Metric = Literal["accuracy", "reward"]
 
 
 class ByProblem(TypedDict):
@@ -19,19 +22,31 @@ class ByProblem(TypedDict):
 
 def by_problem(rollouts: Rollouts, binary: bool) -> ByProblem:
     """There is no `accuracy` unless the reward is `binary`, right or wrong."""
-    graded = rollouts.correctness.isfinite()
     right, rewards = (
-        [None if math.isnan(mean) else mean for mean in (values.sum(dim=1).double() / graded.sum(dim=1)).tolist()]
-        for values in (rollouts.right, rollouts.correctness.where(graded, 0))
+        [None if math.isnan(mean) else mean for mean in means.tolist()]
+        for means in (rollouts.pass_rates, rollouts.mean_rewards)
     )
     return {"accuracy": right if binary else None, "reward": rewards}
 
 
-def show(value: float | None, metric: str, sign: str = "") -> str:
-    """Accuracy in points, and a reward as it is."""
+def show(value: float | None, metric: str, sign: str = "", unit: str = "") -> str:
+    """A reward as it is. Any other metric is a share, which is shown in points and followed by the `unit`."""
     if value is None:
         return "-"
-    return f"{100 * value:{sign}.1f}" if metric == "accuracy" else f"{value:{sign}.3f}"
+    return f"{value:{sign}.3f}" if metric.lower() == "reward" else f"{100 * value:{sign}.1f}{unit}"
+
+
+def show_interval(estimate: Sequence[float | None], metric: str, sign: str = "", unit: str = "") -> str:
+    """A mean, and the low and high ends of its interval if it has one."""
+    mean, low, high = estimate
+    interval = "" if low is None else f" ({show(low, metric, sign)} to {show(high, metric, sign)})"
+    return show(mean, metric, sign, unit) + interval
+
+
+def show_gain(estimate: Sequence[float], metric: str, note: str = "") -> str:
+    mean, low, high = estimate
+    ends = f"{show(low, metric, '+')} to {show(high, metric, '+')}"
+    return f"{show(mean, metric, '+', ' points')} (95% interval {ends}{note})"
 
 
 class Gain(NamedTuple):
@@ -48,7 +63,7 @@ class Gain(NamedTuple):
     @classmethod
     def of(cls, before: ByProblem, after: ByProblem) -> "Gain | None":
         """A repeated problem counts once, and one that was trained on not at all."""
-        metric: Literal["accuracy", "reward"] = "accuracy" if before["accuracy"] and after["accuracy"] else "reward"
+        metric: Metric = "accuracy" if before["accuracy"] and after["accuracy"] else "reward"
         problems = after.get("problems") or list(range(len(after["reward"])))
         pairs = defaultdict(list)
         for problem, old, new in zip(problems, before[metric] or (), after[metric] or (), strict=True):
@@ -68,26 +83,29 @@ class Gain(NamedTuple):
         return cls(metric, fmean(olds), fmean(news), low, high, len(pairs), problems.count(None))
 
     @property
+    def estimate(self) -> Estimate:
+        return Estimate(self.after - self.before, self.low, self.high)
+
+    @property
     def is_clear_fall(self) -> bool:
         """By a quarter of the score, and by three standard errors, since a run is looked at many times."""
         drop = self.before - self.after
         return drop > 0.25 * abs(self.before) and drop > 1.5 * (self.high + drop)
 
     def shown(self, score: float) -> str:
-        return f"{score:.1%}" if self.metric == "accuracy" else f"{score:.3f}"
+        return show(score, self.metric, unit="%")
 
     def __str__(self) -> str:
-        name, points = ("accuracy", " points") if self.metric == "accuracy" else ("mean reward", "")
-        mean, low, high = (show(x, self.metric, "+") for x in (self.after - self.before, self.low, self.high))
         if self.low > 0:
             verdict = "It beats"
         elif self.high < 0:
             verdict = "It is WORSE than"
         else:
             verdict = "It has not been shown to beat"
+        name = "accuracy" if self.metric == "accuracy" else "mean reward"
         left_out = f", without {self.trained_on} that are in the training data too" if self.trained_on else ""
-        interval = f"95% interval {low} to {high}, {self.problems} problems{left_out}"
+        gain = show_gain(self.estimate, self.metric, f", {self.problems} problems{left_out}")
         return (
-            f"Held-out {name} went from {self.shown(self.before)} at the start to {self.shown(self.after)}: {mean}"
-            f"{points} ({interval}). {verdict} the starting model."
+            f"Held-out {name} went from {self.shown(self.before)} at the start to {self.shown(self.after)}: {gain}. "
+            f"{verdict} the starting model."
         )

@@ -93,6 +93,21 @@ class Rollouts:
         return self.verdicts > 0
 
     @property
+    def graded(self) -> torch.Tensor:
+        """Whether each response has a correctness reward that can be counted."""
+        return self.correctness.isfinite()
+
+    @property
+    def pass_rates(self) -> torch.Tensor:
+        """`(groups,)` shares of the graded responses that are right, and NaN where none is graded."""
+        return self.right.sum(dim=1).double() / self.graded.sum(dim=1)
+
+    @property
+    def mean_rewards(self) -> torch.Tensor:
+        """The same for the correctness reward."""
+        return self.correctness.double().where(self.graded, torch.nan).nanmean(dim=1)
+
+    @property
     def wasted(self) -> torch.Tensor:
         """Whether GRPO gives each response no advantage. A format reward that differs within a tie is no waste."""
         return (classify_groups(self.total) != GroupKind.MIXED)[:, None] | self.total.isnan()
@@ -118,7 +133,7 @@ class Rollouts:
     @property
     def accuracy(self) -> float:
         """The mean over groups of the share of right responses among those with a reward."""
-        return (self.right.sum(dim=1).double() / self.correctness.isfinite().sum(dim=1)).nanmean().nan_to_num().item()
+        return self.pass_rates.nanmean().nan_to_num().item()
 
     @property
     def mean_length(self) -> float:

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from statistics import fmean, variance
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from scipy import stats
 
@@ -35,20 +35,12 @@ def problem_scores(right: Sequence[int], samples: int, graded: Sequence[int] | N
     return scores | {f"pass@{k}": [pass_at_k(of, found, min(k, of)) for found, of in counts] for k in ks}
 
 
-def tally(rollouts: Rollouts) -> dict[str, list[Any]]:
-    """For each problem that got a reward: its place, its `right` and `graded` responses, and their mean reward."""
-    graded = rollouts.correctness.isfinite()
-    means = rollouts.correctness.double().masked_fill(~graded, math.nan).nanmean(dim=1)
-    kept = graded.any(dim=1).nonzero().flatten()
-    columns = {"right": rollouts.right.sum(dim=1), "graded": graded.sum(dim=1), "mean_rewards": means}
-    return {"places": kept.tolist()} | {name: values[kept].tolist() for name, values in columns.items()}
-
-
 def mean_scores(rollouts: Rollouts, binary: bool) -> dict[str, float]:
     """Acc@K and each Pass@k over the problems, and the `mean_reward` where that isn't `binary`, right or wrong."""
-    counts = tally(rollouts)
-    scores = problem_scores(counts["right"], rollouts.right.size(1), counts["graded"])
-    scores |= {} if binary else {"mean_reward": counts["mean_rewards"]}
+    scored = rollouts.select(rollouts.graded.any(dim=1))
+    scores = problem_scores(scored.right.sum(dim=1).tolist(), scored.right.size(1), scored.graded.sum(dim=1).tolist())
+    if not binary:
+        scores["mean_reward"] = scored.mean_rewards.tolist()
     return {name: fmean(values or [0.0]) for name, values in scores.items()}
 
 

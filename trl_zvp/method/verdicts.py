@@ -32,16 +32,9 @@ def paired_difference(
     if not differences:
         return None
     mean, count = fmean(differences), len(differences)
-    result: dict[str, Any] = {
-        "mean": mean,
-        "low": None,
-        "high": None,
-        "verdict": UNDECIDED,
-        "seeds": count,
-        "seeds_needed": None,
-    }
+    result: dict[str, Any] = {"mean": mean, "seeds": count, "seeds_needed": None}
     if count == 1:
-        return result
+        return result | {"low": None, "high": None, "verdict": UNDECIDED}
     deviation = max(stdev(differences), resolution)
 
     def half_width(seeds: int, look: int | None) -> float:

@@ -52,7 +52,7 @@ def blank() -> ModelCard:
     return ModelCard("---\ntags: []\n---\n# Model Card for model\n\n")
 
 
-def is_blank(card: ModelCard) -> bool:
+def is_empty_form(card: ModelCard) -> bool:
     """Whether it is the empty form that PEFT leaves."""
     return card.text.count("[More Information Needed]") > 10
 
@@ -73,15 +73,10 @@ def licence_of(model: str, revision: str | None) -> dict[str, object]:
     return {}
 
 
-def set_licence(card: ModelCard, licence: Mapping[str, object]) -> None:
-    for key, value in licence.items():
-        card.data[key] = value
-
-
 def add_training(card: ModelCard, facts: Mapping[str, str], method: str, settings: Mapping[str, object]) -> None:
     """List the facts of the run, and the method's settings. Of a path, only the file's name is told."""
-    set_section(card, "### Training", table(["what", "value"], [[k, as_text(v)] for k, v in facts.items()]))
-    rows = [[f"`{name}`", as_text(Path(str(value)).name)] for name, value in settings.items() if value is not None]
+    set_section(card, "### Training", table(["what", "value"], [[k, escaped(v)] for k, v in facts.items()]))
+    rows = [[f"`{name}`", escaped(Path(str(value)).name)] for name, value in settings.items() if value is not None]
     set_section(card, f"### {method} settings", table(["setting", "value"], rows))
 
 
@@ -106,7 +101,7 @@ def address(card: ModelCard, repo_id: str | None, name: str) -> None:
         card.data["tags"] = [tag for tag in card.data.get("tags") or [] if public == base or base not in tag]
     card.data["model_name"] = name
     replacements = {
-        r"^# Model Card for (?s:.*?)(?=\n\n)": f"# Model Card for {as_text(name)}",
+        r"^# Model Card for (?s:.*?)(?=\n\n)": f"# Model Card for {escaped(name)}",
         # The quick start of our card, or TRL's in one from an earlier release.
         r'(?:(?<=^name = )|(?<=pipeline\("text-generation", model=))".*?"': f'"{repo_id or NO_REPOSITORY}"',
     }
@@ -116,7 +111,7 @@ def address(card: ModelCard, repo_id: str | None, name: str) -> None:
         card.text = re.sub(pattern, text.replace("\\", "\\\\"), card.text, count=1, flags=re.MULTILINE)
 
 
-def as_text(value: object) -> str:
+def escaped(value: object) -> str:
     """Keep a user's name for a reward or data set from being read as Markdown or HTML."""
     text = html.escape(" ".join(str(value).split()), quote=False)
     return re.sub(r"[\\`*\[\]|$~#]|(?<![^\W_])_|_(?![^\W_])", lambda match: f"&#{ord(match[0])};", text)

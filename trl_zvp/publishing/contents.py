@@ -19,15 +19,8 @@ from trl_zvp.store.saved_models import MODEL_FILES, weights_folder
 Files = dict[str, Path | bytes]
 
 # What loading the model needs. Samples, completions, logs and whatever else lies in the folder stay at home.
-_PUBLISHED = (
-    *MODEL_FILES,
-    "modeling_*.py",
-    "configuration_*.py",
-    "tokenization_*.py",
-    "processing_*.py",
-    "LICENSE*",
-    "NOTICE*",
-)
+_CODE = ("modeling_*.py", "configuration_*.py", "tokenization_*.py", "processing_*.py")
+_PUBLISHED = (*MODEL_FILES, *_CODE, "LICENSE*", "NOTICE*")
 
 
 def model_files(folder: Path, card: ModelCard) -> Files:
@@ -40,7 +33,7 @@ def model_files(folder: Path, card: ModelCard) -> Files:
         for path in place.glob(pattern)
     }
     files = {name: _without_paths(path) for name, path in sorted(paths.items())}
-    base = (SETUP.read(folder).get("base") or {}) if SETUP.exists(folder) else {}
+    base = SETUP.get(folder).get("base") or {}
     if base.get("is_local") or base.get("in_memory"):  # its name might pass for a Hub id
         config = read_json(paths["adapter_config.json"]) | {"base_model_name_or_path": None, "revision": None}
         files["adapter_config.json"] = json.dumps(config, indent=2).encode()
@@ -81,8 +74,7 @@ def _without_paths(path: Path) -> Path | bytes:
     if not path.name.endswith(("config.json", "trainer_state.json")):
         return path
     content = read_json(path)
-    places = {
-        k: v for k, v in content.items() if isinstance(v, str) and k.endswith(("_path", "_file", "_dir", "_checkpoint"))
-    }
+    endings = ("_path", "_file", "_dir", "_checkpoint")
+    places = {key: value for key, value in content.items() if isinstance(value, str) and key.endswith(endings)}
     public = {key: hub_id(value) for key, value in places.items()}
     return path if public == places else json.dumps(content | public, indent=2).encode()

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import shlex
 from pathlib import Path
 
 import torch
@@ -10,7 +9,7 @@ from huggingface_hub import ModelCard
 from transformers import BitsAndBytesConfig, PreTrainedModel
 
 from trl_zvp.errors import InputError, require_choice
-from trl_zvp.publishing import card, scores, usage
+from trl_zvp.publishing import card, hub, scores, usage
 from trl_zvp.publishing.merging import merge, round_weights
 from trl_zvp.store.files import CARD
 from trl_zvp.store.fingerprint import departure, fingerprint_of
@@ -47,23 +46,22 @@ def export_model(
         dtype = _stored_dtype(saved)
     require_choice("dtype", dtype, _DTYPES)
     with owning(folder, [*MODEL_FILES, "README.md", CARD.name, "_command.json"]), drafting(folder) as draft:
-        model, tokenizer = _plain_model(saved, dtype), saved.tokenizer()
+        model, (_, tokenizer) = _plain_model(saved, dtype), saved.processing_class()
         is_chat = isinstance(saved.setup.get("task", {}).get("template"), list)
         model.generation_config.eos_token_id = saved.end_tokens(tokenizer, is_chat)
         model.generation_config.pad_token_id = tokenizer.pad_token_id
         model.save_pretrained(draft)
-        if hasattr(model.config, "vision_config") and saved.has_processor:
-            saved.processor().save_pretrained(draft)
+        if hasattr(model.config, "vision_config") and (processor := saved.processor()):
+            processor.save_pretrained(draft)
         tokenizer.save_pretrained(draft)
         setup = saved.setup.copy()
         setup["quantization"] = setup["base"] = setup["adapter"] = None
         setup["dtype"], setup["architecture"] = dtype, architecture_name(model)
         if saved.setup:
-            setup["behaviour"] = fingerprint_of(model, tokenizer)
+            setup["fingerprint"] = fingerprint_of(model, tokenizer)
             write_setup(draft, setup)
         _write_card(saved, draft, folder.resolve().name, setup, tokenizer.bos_token)
-    place = shlex.quote(str(folder))
-    logger.info("Wrote %s in %s.\nNext, publish it: trl-zvp push %s --hub_model_id USER/NAME", folder, dtype, place)
+    logger.info("Wrote %s in %s.\n%s", folder, dtype, hub.next_for_model(folder))
     return folder
 
 
@@ -102,12 +100,12 @@ def _plain_model(saved: SavedModel, dtype: str) -> PreTrainedModel:
 
 
 def _write_card(saved: SavedModel, folder: Path, name: str, setup: Setup, bos_token: str | None) -> None:
-    """From the adapter's card. An earlier release left PEFT's blank form in a checkpoint, and its own in the run."""
+    """From the adapter's card. A checkpoint may hold only PEFT's empty form, and then its run has the card."""
     readmes = [model_file(saved.name, "README.md")]
     if "checkpoint-" in saved.name:
         readmes.append(Path(saved.name, "../README.md"))
     cards = (ModelCard.load(path) for path in readmes if path and path.is_file())
-    model_card = next((each for each in cards if not card.is_blank(each)), None) or card.blank()
+    model_card = next((each for each in cards if not card.is_empty_form(each)), None) or card.blank()
     model_card.data["library_name"] = "transformers"
     usage.describe_use(model_card, setup, bos_token)
     note = "These weights are an adapter merged into its base model." if saved.base else ""
@@ -115,7 +113,7 @@ def _write_card(saved: SavedModel, folder: Path, name: str, setup: Setup, bos_to
         note += f" They were rounded to {setup['dtype']} stochastically, which keeps small updates."
     card.set_section(model_card, "### Export", note.strip())
     if saved.base:
-        card.set_licence(model_card, card.licence_of(saved.base.name, saved.base.revision))
+        vars(model_card.data).update(card.licence_of(saved.base.name, saved.base.revision))
     card.address(model_card, None, name)
     earlier = scores.of_folder(Path(saved.name)) if Path(saved.name).is_dir() else []
     mark = "These scores are the adapter's, from before it was merged into these weights."

@@ -3,30 +3,21 @@
 import fnmatch
 import json
 import logging
-import shlex
 import shutil
 import tempfile
 import time
-import warnings
 from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
 
-from huggingface_hub import (
-    CommitInfo,
-    CommitOperation,
-    CommitOperationAdd,
-    CommitOperationDelete,
-    HfApi,
-    ModelCard,
-    get_token,
-)
+from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete, HfApi, ModelCard, get_token
 from huggingface_hub.errors import OfflineModeIsEnabled
 from huggingface_hub.utils import validate_repo_id
 
-from trl_zvp.errors import InputError, ZVPWarning
+from trl_zvp.errors import InputError, warn
 from trl_zvp.publishing import card, scores
 from trl_zvp.publishing.contents import Files, model_files
+from trl_zvp.redaction import next_command
 from trl_zvp.store.saved_models import MODEL_FILES, weight_files
 
 logger = logging.getLogger(__name__)
@@ -88,15 +79,12 @@ def _commit(files: Files, repo_id: str, token: str | None, message: str, revisio
     api, present = HfApi(token=token), []
     with suppress(OfflineModeIsEnabled):  # the commit says so
         present = api.list_repo_files(repo_id, revision=revision)
-    stale = {
-        name
-        for pattern in MODEL_FILES
-        for name in fnmatch.filter(present, pattern)
-        if name.count("/") == pattern.count("/")
-    }
-    operations: list[CommitOperation] = [CommitOperationDelete(name) for name in sorted(stale - files.keys())]
-    operations += [CommitOperationAdd(name, source) for name, source in files.items()]
-    return api.create_commit(repo_id, operations, commit_message=message, revision=revision)
+    stale: set[str] = set()
+    for pattern in MODEL_FILES:
+        stale.update(name for name in fnmatch.filter(present, pattern) if name.count("/") == pattern.count("/"))
+    deletions = [CommitOperationDelete(name) for name in sorted(stale - files.keys())]
+    additions = [CommitOperationAdd(name, source) for name, source in files.items()]
+    return api.create_commit(repo_id, [*deletions, *additions], commit_message=message, revision=revision)
 
 
 def _may_pass(error: Exception) -> bool:
@@ -107,13 +95,11 @@ def _may_pass(error: Exception) -> bool:
 
 
 def _announce(files: Files, heading: str) -> None:
-    sizes = {
-        name: len(source) if isinstance(source, bytes) else source.stat().st_size for name, source in files.items()
-    }
-    print(f"{heading}:", *(f"  {name} ({size:,} bytes)" for name, size in sizes.items()), sep="\n")
+    print(f"{heading}:")
+    for name, source in files.items():
+        print(f"  {name} ({len(source) if isinstance(source, bytes) else source.stat().st_size:,} bytes)")
     if (config := files.get("adapter_config.json")) and _base_of(config) is None:
-        message = "The adapter's base model isn't on the Hub, so others can't load it. `trl-zvp export` merges the two."
-        warnings.warn(message, ZVPWarning, stacklevel=3)
+        warn("The adapter's base model isn't on the Hub, so others can't load it. `trl-zvp export` merges the two.")
 
 
 def push_run(
@@ -131,7 +117,7 @@ def push_run(
     except ValueError as error:
         raise InputError(str(error)) from error
     model_card = ModelCard.load(run / "README.md")
-    scores.show(model_card, scores.of_folder(run))
+    scores.set_scores(model_card, scores.of_folder(run))
     if not dry_run:
         require_token(token)
         hub_model_id = HfApi(token=token).create_repo(hub_model_id, private=private, exist_ok=True).repo_id
@@ -143,10 +129,14 @@ def push_run(
         logger.info("Nothing was uploaded. Next, run this again without --dry_run.")
         return "nothing, as this was a dry run"
     url = upload(model_files(run, model_card), hub_model_id, token, "Upload the model").commit_url
-    if any(path.name.startswith("adapter_") for path in weight_files(run)):
-        logger.info(
-            "Pushed %s\nNext, merge it to serve it: trl-zvp export %s --output_dir merged", url, shlex.quote(str(run))
-        )
-    else:
-        logger.info("Pushed %s\nNext, serve it: vllm serve %s", url, hub_model_id)
+    logger.info("Pushed %s\n%s", url, next_for_model(run, hub_model_id))
     return url
+
+
+def next_for_model(run: Path, published_as: str | None = None) -> str:
+    """An adapter is merged, a plain model is published, and a published one is served."""
+    if any(path.name.startswith("adapter_") for path in weight_files(run)):
+        return next_command("export", run, "--output_dir", run / "merged")
+    if published_as:
+        return f"Next: vllm serve {published_as}"
+    return next_command("push", run, "--hub_model_id", "USER/NAME")

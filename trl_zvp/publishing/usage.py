@@ -20,14 +20,14 @@ def describe_use(model_card: ModelCard, setup: Setup, bos_token: str | None) -> 
     turns = [{"role": "text", "content": template}] if isinstance(template, str) else template or []
     # An indented block stays text, whatever it holds.
     parts = [
-        f"{card.as_text(turn['role'].capitalize())}:\n\n"
+        f"{card.escaped(turn['role'].capitalize())}:\n\n"
         + textwrap.indent("\n".join(turn["content"].splitlines()), "    ")
         for turn in turns
     ]
     lead = "The model was trained on this prompt, with a problem's own values in place of the names in braces."
     parts.insert(0, lead if template else "The training data held finished prompts, which follow no one template.")
     if names := [code["name"] for code in task.get("code", []) if code["role"] in ("tools", "environment_factory")]:
-        parts.append(f"It could use {card.as_text(', '.join(names))}. The code below runs without these tools.")
+        parts.append(f"It could use {card.escaped(', '.join(names))}. The code below runs without these tools.")
     card.set_section(model_card, "## Prompt", "\n\n".join(parts), before="## Quick start")
     code = "\n".join([*_loading(setup), "", *_asking(setup, bos_token)])
     card.set_section(model_card, "## Quick start", f"```python\n{code}\n```", before="## Training")

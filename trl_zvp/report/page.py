@@ -5,18 +5,18 @@ import os
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from trl_zvp.callbacks.curves import Logs, draw, legend
 from trl_zvp.callbacks.diagnoses import DIAGNOSES
-from trl_zvp.method.gains import show
+from trl_zvp.method.gains import show, show_interval
 from trl_zvp.report import progress
-from trl_zvp.report.comparison import EvaluationRow, compare
-from trl_zvp.report.groups import group_runs, held_out_scores, other_settings, verdicts
+from trl_zvp.report.evaluations import EvaluationRow, evaluation_rows
+from trl_zvp.report.methods import by_method, held_out_scores, other_settings, verdicts
 from trl_zvp.report.plots import HEADINGS, figures
-from trl_zvp.report.rates import Tuning, draw_rates
+from trl_zvp.report.rates import draw_rates
 from trl_zvp.report.runs import Run, read_runs
 from trl_zvp.report.verdicts import Comparison, sentences, table_rows
 from trl_zvp.store.files import TUNING
@@ -24,6 +24,9 @@ from trl_zvp.store.folders import drafting, matching, owning
 
 _templates = Environment(
     loader=PackageLoader("trl_zvp.report", "."), autoescape=True, undefined=StrictUndefined, trim_blocks=True
+)
+_templates.globals.update(
+    show=show, interval=show_interval, progress=progress, other_settings=other_settings, headings=HEADINGS
 )
 
 
@@ -49,15 +52,13 @@ def write_report(runs: Sequence[str | os.PathLike[str]], output_dir: str | os.Pa
 
 def _render(loaded: list[Run]) -> tuple[str, dict[str, bytes]]:
     """The page, and the images in it."""
-    groups, trained, rows = group_runs(loaded), [run for run in loaded if run.logs], compare(loaded)
-    tunings = (TUNING.read(run.folder.parent) for run in loaded if TUNING.exists(run.folder.parent))
-    tuning = next((cast(Tuning, each) for each in tunings if "summary" in each), None)
-    comparison = None if tuning and len(groups) == 1 else verdicts(groups)
+    methods, trained, rows = by_method(loaded), [run for run in loaded if run.logs], evaluation_rows(loaded)
+    tuning = next((each for run in loaded if "summary" in (each := TUNING.get(run.folder.parent))), None)
+    comparison = None if tuning and len(methods) == 1 else verdicts(methods)
     panels = figures(loaded, comparison)
-    curves = {group.label: [_curve(run, comparison) for run in group.runs] for group in groups}
+    curves = {label: [_curve(run, comparison) for run in runs] for label, runs in methods.items()}
     drawn = {"rates": draw_rates(tuning) if tuning else None} | {name: draw(curves, panels[name]) for name in panels}
     images = {name: image for name, image in drawn.items() if image}
-    flagged = {group.label: other_settings(group.runs[0], groups[0].runs[0]) for group in groups}
     held_out = {run.name: held_out_scores(run, comparison) for run in trained}
     alarms = defaultdict(list)
     for run in trained:
@@ -66,21 +67,17 @@ def _render(loaded: list[Run]) -> tuple[str, dict[str, bytes]]:
             alarms[name, finding].append(f"{run.name} at update {update}")
     html = _templates.get_template("page.html.jinja").render(
         runs=trained,
-        groups=groups,
+        first_seeds={label: runs[0] for label, runs in methods.items()},
         results=[] if tuning or comparison else _results(trained, rows),
-        has_seeds=any(len(group.runs) > 1 for group in groups),
+        has_seeds=any(len(runs) > 1 for runs in methods.values()),
         held_out=held_out,
         sampled={how: [name for name in held_out if held_out[name][1] == how] for _, how in held_out.values() if how},
         skipping=any(log.get("skipped/frac_responses") for run in loaded for log in run.logs),
         tuning=tuning,
-        show=show,
-        progress=progress,
         sampling=comparison and comparison["sampling"],
         table=comparison and table_rows(comparison),
         sentences=list(sentences(comparison)) if comparison else [],
-        flagged={label: changes for label, changes in flagged.items() if changes},
         alarms=alarms,
-        headings=HEADINGS,
         images={name: base64.b64encode(image).decode() for name, image in images.items()},
         legend=legend(list(curves)),
         rewards=[panel.title for panel in panels["rewards"]],
@@ -97,9 +94,8 @@ def _results(trained: list[Run], rows: list[EvaluationRow]) -> list[str]:
     if not rows:
         return ["There is no held-out score. Run `trl-zvp eval --model_name_or_path RUN`, then this report again."]
     # The mean over the benchmarks comes last, where there is one.
-    baseline, *others = [
-        row for row in rows if (row.benchmark, row.metric[0]) == (rows[-1].benchmark, rows[0].metric[0])
-    ]
+    wanted = rows[-1].benchmark, rows[0].metric[0]
+    baseline, *others = [row for row in rows if (row.benchmark, row.metric[0]) == wanted]
     return [row.sentence(baseline.run) for row in others or [baseline]]
 
 

@@ -2,17 +2,14 @@
 
 import re
 
-from trl_zvp.callbacks.curves import HELD_OUT, Logs, Panel
+from trl_zvp.callbacks.curves import ALL_WRONG, RESPONSE_LENGTH, REWARD, Logs, Panel
 from trl_zvp.report.runs import Run
 from trl_zvp.report.verdicts import Comparison
 
 _ACCURACY = Panel("Training accuracy", "accuracy", is_share=True)
-# The rest are mixed.
-_TIES = [
-    Panel("All-right groups", "groups/frac_all_right", is_share=True),
-    Panel("All-wrong groups", "groups/frac_all_wrong", is_share=True),
-]
-_RESPONSES = [Panel("Entropy (nats)", "entropy"), Panel("Response length (tokens)", "completions/mean_length")]
+_HELD_OUT = Panel("Held-out accuracy", r"eval_(.*_)?acc@\d+", is_share=True)
+_TIES = [Panel("All-right groups", "groups/frac_all_right", is_share=True), ALL_WRONG]  # the rest are mixed
+_RESPONSES = [Panel("Entropy (nats)", "entropy"), RESPONSE_LENGTH]
 HEADINGS = {
     "rates": "Score against learning rate",
     "by_step": "Learning, by update",
@@ -26,13 +23,15 @@ HEADINGS = {
 def figures(runs: list[Run], comparison: Comparison | None) -> dict[str, list[Panel]]:
     """The panels of each figure, by its key in `HEADINGS`."""
     logs = [log for run in runs for log in run.logs]
-    learning = [_ACCURACY] if _is_accuracy(logs, "reward") else [Panel("Reward", "reward"), _ACCURACY]
+    learning = [_ACCURACY] if _is_accuracy(logs, "reward") else [REWARD, _ACCURACY]
     if comparison and (start := comparison["start"]) is not None:  # `compare` scores the start and the end itself
         is_reward = comparison["metric"] == "reward"
-        panel = Panel("Held-out reward", "score") if is_reward else HELD_OUT._replace(metric=f"score|{HELD_OUT.metric}")
+        panel = (
+            Panel("Held-out reward", "score") if is_reward else _HELD_OUT._replace(metric=f"score|{_HELD_OUT.metric}")
+        )
         learning.append(panel._replace(start=start))
     elif any(_evaluations(run) > 2 for run in runs):  # the text gives the start and the end
-        learning.append(HELD_OUT)
+        learning.append(_HELD_OUT)
 
     # Methods that drop groups sample more for each update, and only the rollouts compare them fairly.
     rates = {log["rollouts"] / log["step"] for run in runs for log in _with(run.logs, "rollouts")[-1:] if log["step"]}
@@ -56,4 +55,4 @@ def _is_accuracy(logs: Logs, key: str) -> bool:
 
 
 def _evaluations(run: Run) -> int:
-    return len({log["step"] for log in run.logs if any(re.fullmatch(HELD_OUT.metric, name) for name in log)})
+    return len({log["step"] for log in run.logs if any(re.fullmatch(_HELD_OUT.metric, name) for name in log)})

@@ -43,10 +43,10 @@ def result(run: Run) -> str | None:
     scored = [log for log in run.logs if log.get("eval_accuracy") is not None]
     if not scored:
         return None
-    metric, key, unit = ("reward", "eval_mean_reward", "")
-    if key not in scored[0] or key not in scored[-1]:
-        metric, key, unit = ("accuracy", "eval_accuracy", "%")
-    first, last = (show(log[key], metric) + unit for log in (scored[0], scored[-1]))
+    metric, key = "accuracy", "eval_accuracy"
+    if all("eval_mean_reward" in log for log in scored):
+        metric, key = "reward", "eval_mean_reward"
+    first, last = (show(log[key], metric, unit="%") for log in (scored[0], scored[-1]))
     if scored[0]["step"] == 0 < scored[-1]["step"]:
         return f"Held-out {metric} went from {first} at the start to {last} after update {scored[-1]['step']}."
     if scored[-1]["step"] == 0:
@@ -72,17 +72,12 @@ def largest_changes(run: Run) -> dict[str, list[Change]]:
     if not (gain := total_gain(run)):
         return {}
     start, final = (run.problems["stages"][name] for name in ("start", "final"))
-    solutions = run.problems.get("solutions")
-    changes = [
-        Change(
-            run.problems["prompts"][row],
-            solutions[row] if solutions else None,
-            scores,
-            (start["responses"][row], final["responses"][row]),
-        )
-        for row, scores in enumerate(zip(start[gain.metric], final[gain.metric], strict=True))
-        if final["problems"][row] == row and None not in scores
-    ]
+    changes = []
+    for row, scores in enumerate(zip(start[gain.metric], final[gain.metric], strict=True)):
+        if final["problems"][row] == row and None not in scores:
+            solution = run.problems["solutions"] and run.problems["solutions"][row]
+            responses = start["responses"][row], final["responses"][row]
+            changes.append(Change(run.problems["prompts"][row], solution, scores, responses))
     changes.sort(key=lambda change: abs(change.scores[1] - change.scores[0]), reverse=True)
     directions = {
         "Improved most": [change for change in changes if change.scores[1] > change.scores[0]],

@@ -7,8 +7,8 @@ import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from trl_zvp.callbacks.curves import legend
-from trl_zvp.report.verdicts import Metric
+from trl_zvp.callbacks.curves import PLOT_STYLE, legend
+from trl_zvp.method.gains import Metric
 
 
 class TrialRow(TypedDict, total=False):
@@ -46,7 +46,7 @@ def draw_rates(tuning: Tuning) -> bytes:
     """A hollow mark is a trial with another alpha, and a cross one that stopped. Without trials it is empty."""
     if not tuning["trials"]:
         return b""
-    with matplotlib.rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
+    with matplotlib.rc_context(PLOT_STYLE):
         figure = Figure(figsize=(7, 3.6), layout="constrained")
         axes = figure.add_subplot(xscale="log", xlabel="learning rate", ylabel=f"held-out {tuning['metric']}")
         for colour, label, name in legend(list(dict.fromkeys(trial["method"] for trial in tuning["trials"]))):
@@ -59,9 +59,8 @@ def draw_rates(tuning: Tuning) -> bytes:
                 point = trial["learning_rate"], trial["score"] or 0.0
                 axes.plot(*point, marker, color=colour, fillstyle="none", markersize=9)
         axes.axhline(tuning["start"], color="grey", linewidth=1, label="starting model")
-        axes.axvline(
-            tuning["settings"]["learning_rate"], color="grey", linestyle="dotted", label="rate of the long run"
-        )
+        chosen = tuning["settings"]["learning_rate"]
+        axes.axvline(chosen, color="grey", linestyle="dotted", label="rate of the long run")
         rates = sorted({trial["learning_rate"] for trial in tuning["trials"]})
         axes.set_xticks(rates, [f"{rate:g}" for rate in rates])
         axes.set_xticks([], minor=True)

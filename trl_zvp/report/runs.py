@@ -6,16 +6,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, cast
 
 from trl_zvp.errors import InputError
-from trl_zvp.report.verdicts import RunScore
-from trl_zvp.store.files import HELD_OUT, PLAN, RESULTS, RUN, SCORE, TUNING, read_json, stored_results
+from trl_zvp.publishing.scores import Score, logged
+from trl_zvp.report.verdicts import ComparisonPlan, RunScore
+from trl_zvp.store.files import HELD_OUT, PLAN, RESULTS, RUN, SCORE, TUNING, Record, read_json, stored_results
 from trl_zvp.store.record import RunRecord, command_record, trainer_record
 from trl_zvp.store.sample_log import START_FOLDER
+from trl_zvp.store.sampling import Sampling
 from trl_zvp.store.saved_models import weights_digest
-
-_HELD_OUT = re.compile(r"eval_(.*_)?((acc|pass)@\d+|reward)")
 
 
 @dataclass
@@ -24,11 +23,11 @@ class Run:
 
     name: str
     folder: Path
-    logs: list[dict[str, Any]] = field(default_factory=list)
-    notes: dict[str, Any] = field(default_factory=dict)  # `_run.json`: its alarms, samples and sampling
-    evaluations: list[dict[str, Any]] = field(default_factory=list)
+    logs: list[Record] = field(default_factory=list)
+    notes: Record = field(default_factory=dict)  # `_run.json`: its alarms, samples and sampling
+    evaluations: list[Record] = field(default_factory=list)
     score: RunScore = field(default_factory=RunScore)  # from `compare`
-    problems: dict[str, Any] = field(default_factory=dict)  # `held_out.json`: each one's scores, stage by stage
+    problems: Record = field(default_factory=dict)  # `held_out.json`: each one's scores, stage by stage
     keeps_best: bool = False  # whether the held-out problems chose its checkpoint
 
     def last(self, key: str) -> float | None:
@@ -59,23 +58,26 @@ class Run:
         return command.settings.get("model_name_or_path") or self.record.settings.get("model")
 
     @cached_property
-    def start_evaluations(self) -> list[dict[str, Any]]:
-        folder = self.folder if self.folder.name == START_FOLDER else self.folder / START_FOLDER
-        return [RESULTS.read(folder)] if RESULTS.exists(folder) else []
+    def start_evaluation(self) -> Record:
+        return RESULTS.get(self.folder if self.folder.name == START_FOLDER else self.folder / START_FOLDER)
+
+    @cached_property
+    def plan(self) -> ComparisonPlan:
+        """Of the comparison that it belongs to, or empty."""
+        return PLAN.get(self.folder.parent) if "label" in self.score else {}
 
     @cached_property
     def _weights(self) -> str | None:
-        return weights_digest(str(self.folder))
+        return weights_digest(self.folder)
 
-    def is_current(self, results: dict[str, Any]) -> bool:
+    def is_current(self, results: Record) -> bool:
         """Whether an evaluation is of the weights that the folder holds now."""
         return results["settings"]["weights"] == self._weights
 
-    def held_out(self) -> dict[str, float]:
+    def held_out(self) -> list[Score]:
         """The held-out scores that were logged for the last update."""
-        last = self.last("step")
-        logged = {name: value for log in self.logs if log["step"] == last for name, value in log.items()}
-        return {name: value for name, value in logged.items() if _HELD_OUT.fullmatch(name) and value is not None}
+        sampling = str(Sampling.of(self.notes["sampling"])) if "sampling" in self.notes else ""
+        return logged(self.logs, self.logs[-1]["step"], sampling) if self.logs else []
 
 
 def read_runs(folders: Sequence[Path]) -> list[Run]:
@@ -116,18 +118,13 @@ def _short_name(folder: Path, folders: list[Path]) -> str:
 def _read_run(folder: Path, name: str) -> Run:
     if not folder.is_dir():
         raise InputError(f"{folder}: no such folder.")
-    run = Run(name, folder, evaluations=list(stored_results(folder)))
+    run = Run(name, folder, notes=RUN.get(folder), score=SCORE.get(folder), problems=HELD_OUT.get(folder))
+    run.evaluations = list(stored_results(folder))
     states = [*folder.glob("trainer_state.json"), *folder.glob("checkpoint-*/trainer_state.json")]
     for path in sorted(states, key=lambda state: state.stat().st_mtime):
         with contextlib.suppress(InputError):  # a crash can leave the newest one cut short
             state = read_json(path)
             run.logs, run.keeps_best = state.get("log_history", []), state.get("best_metric") is not None
-    if HELD_OUT.exists(folder):
-        run.problems = HELD_OUT.read(folder)
-    if RUN.exists(folder):
-        run.notes = RUN.read(folder)
-    if SCORE.exists(folder):
-        run.score = cast(RunScore, SCORE.read(folder))
     if not (run.logs or run.evaluations or run.score):
         raise InputError(
             f"{folder} has no readable trainer_state.json with logs, and no results.json of `trl-zvp eval`."

@@ -5,14 +5,10 @@ from collections.abc import Iterator, Mapping
 from statistics import fmean
 from typing import Any, Literal, NotRequired, TypedDict
 
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
-
-from trl_zvp.method.gains import ByProblem, show
+from trl_zvp.evaluation.results import print_table
+from trl_zvp.method.gains import ByProblem, Metric, show, show_interval
 from trl_zvp.method.verdicts import POINT, UNDECIDED, gain_over_start, paired_difference
 
-Metric = Literal["accuracy", "reward"]
 METRICS: tuple[Metric, ...] = ("accuracy", "reward")
 _COSTS: tuple[Literal["updates", "rollouts", "generated_tokens", "seconds"], ...]
 _COSTS = ("updates", "rollouts", "generated_tokens", "seconds")
@@ -139,10 +135,7 @@ def compare_methods(
 
 
 def _interval(difference: Mapping[str, float | None] | None, metric: Metric) -> str:
-    if not difference:
-        return ""
-    mean, low, high = (show(difference[name], metric, "+") for name in ("mean", "low", "high"))
-    return mean if difference["low"] is None else f"{mean} ({low} to {high})"
+    return show_interval([difference[end] for end in ("mean", "low", "high")], metric, "+") if difference else ""
 
 
 def table_rows(comparison: Comparison) -> list[list[str]]:
@@ -170,7 +163,7 @@ def has_learned(comparison: Comparison) -> bool:
 def sentences(comparison: Comparison) -> Iterator[str]:
     """Whether each method beat the start, then how it compares with the baseline, then what to keep in mind."""
     metric, baseline, methods = comparison["metric"], comparison["baseline"], comparison["methods"]
-    unit, point = (" points", "a point") if metric == "accuracy" else ("", "0.01")
+    unit = " points" if metric == "accuracy" else ""
     verbs = {"better": "beat", "worse": "is WORSE than", UNDECIDED: "has not been shown to beat"}
     for name, method in methods.items():
         if gain := method["gain"]:
@@ -181,24 +174,8 @@ def sentences(comparison: Comparison) -> Iterator[str]:
         advice = "Check the reward and the data with `trl-zvp probe`" if is_tuned else "Find learning rates with --tune"
         yield f"No method has learned, so more seeds won't help. {advice}, or train for longer."
     for name, method in methods.items():
-        difference = method["difference"]
-        amount = difference and f"{_interval(difference, metric)}{unit} over {difference['seeds']} seeds"
-        if name == baseline:
-            pass
-        elif difference is None:
-            yield f"{name}: no seed has finished for both it and {baseline}."
-        elif difference["low"] is None:
-            yield f"{name} against {baseline}: {_interval(difference, metric)}{unit}, but one seed gives no verdict."
-        elif "withheld" in difference:
-            yield f"{name} against {baseline}: {amount}, but there is no verdict, as {difference['withheld']}."
-        elif difference["verdict"] != UNDECIDED:
-            yield f"{name} is {difference['verdict']} than {baseline}: {amount}."
-        elif not has_learned(comparison):
-            yield f"{name} against {baseline}: {UNDECIDED}, {amount}."
-        else:
-            needed = difference["seeds_needed"]
-            outlook = f"About {needed} seeds would" if needed > difference["seeds"] else "These seeds already"
-            yield f"{name} against {baseline}: {UNDECIDED}, {amount}. {outlook} resolve {point}."
+        if name != baseline:
+            yield _against_baseline(name, comparison, unit)
         for flag in method["flags"]:
             yield f"A run of {name} {flag}."
         for seed, reason in method["failed"].items():
@@ -210,11 +187,25 @@ def sentences(comparison: Comparison) -> Iterator[str]:
         )
 
 
+def _against_baseline(name: str, comparison: Comparison, unit: str) -> str:
+    baseline, difference = comparison["baseline"], comparison["methods"][name]["difference"]
+    if difference is None:
+        return f"{name}: no seed has finished for both it and {baseline}."
+    amount = _interval(difference, comparison["metric"]) + unit
+    if difference["low"] is None:
+        return f"{name} against {baseline}: {amount}, but one seed gives no verdict."
+    amount += f" over {difference['seeds']} seeds"
+    if "withheld" in difference:
+        return f"{name} against {baseline}: {amount}, but there is no verdict, as {difference['withheld']}."
+    if difference["verdict"] != UNDECIDED:
+        return f"{name} is {difference['verdict']} than {baseline}: {amount}."
+    sentence, needed = f"{name} against {baseline}: {UNDECIDED}, {amount}.", difference["seeds_needed"]
+    if not has_learned(comparison):
+        return sentence
+    outlook = f"About {needed} seeds would" if needed > difference["seeds"] else "These seeds already"
+    return f"{sentence} {outlook} resolve {'a point' if unit else '0.01'}."
+
+
 def print_comparison(comparison: Comparison) -> None:
-    header, *rows = table_rows(comparison)
-    table, console = Table(*header, box=None), Console()
-    for row in rows:
-        table.add_row(*map(Text, row))
-    console.width = max(console.width, 110)
-    console.print(table)
+    print_table(table_rows(comparison))
     print(f"Sampling: {comparison['sampling'] or 'that of training'}.", "", *sentences(comparison), sep="\n")

@@ -30,7 +30,11 @@ class StoredFile:
     def write(self, folder: Path, data: Mapping[str, object]) -> None:
         write_text(folder / self.name, json.dumps({"format_version": self.version, **data}, indent=1) + "\n")
 
-    def read(self, folder: Path) -> Record:
+    def get(self, folder: Path) -> Any:
+        """As `read`, but empty where the folder has no such file."""
+        return self.read(folder) if self.exists(folder) else {}
+
+    def read(self, folder: Path) -> Any:
         """The content in today's format, whichever release wrote it."""
         path = folder / self.name
         data = read_json(path)
@@ -50,7 +54,7 @@ class StoredFile:
 RUN = StoredFile("_run.json", (upgrades.first_run,))
 COMMAND = StoredFile("_command.json", (upgrades.first_command, dict))
 CARD = StoredFile("_card.json")
-SETUP = StoredFile("training_setup.json", (dict, upgrades.named_base))
+SETUP = StoredFile("training_setup.json", (dict, upgrades.second_setup))
 TASK = StoredFile("_task.json")
 TEMPLATE = StoredFile("prompt_template.json")
 ROLLOUT_STATE = StoredFile("rollout_state.json")
@@ -70,12 +74,6 @@ def read_json(path: Path) -> Any:
         return json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise InputError(f"Can't read {path}: {error}") from error
-
-
-def rollout_state(checkpoint: Path) -> Record:
-    """What a checkpoint holds beside TRL's own state. One from a stock `GRPOTrainer` holds nothing."""
-    state, clock = (file.read(checkpoint) if file.exists(checkpoint) else {} for file in (ROLLOUT_STATE, CLOCK))
-    return upgrades.with_clock(state, clock)
 
 
 def stored_results(run: Path) -> Iterator[Record]:

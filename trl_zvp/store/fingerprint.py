@@ -5,6 +5,8 @@ from typing import TypedDict
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from trl_zvp.patching import patched
+
 _TEXT = "12+30=42. The sum of two even numbers is even, and the capital of France is Paris."
 _POSITIONS, _CANDIDATES = 16, 4
 # The mean gap in nats that each may cause. docs/models.md has the gaps that they do cause.
@@ -21,14 +23,9 @@ class Fingerprint(TypedDict):
 
 def _log_probabilities(model: PreTrainedModel, ids: list[int]) -> torch.Tensor:
     """`(len(ids), vocabulary)`, on the CPU. The class's own forward is used, since a trainer replaces the model's."""
-    modes = {module: module.training for module in model.modules()}
-    try:
-        with torch.no_grad():
-            inputs = torch.tensor([ids], device=model.get_input_embeddings().weight.device)
-            logits = type(model).forward(model.eval(), input_ids=inputs, attention_mask=torch.ones_like(inputs)).logits
-    finally:
-        for module, training in modes.items():
-            module.training = training
+    inputs = torch.tensor([ids], device=model.get_input_embeddings().weight.device)
+    with torch.no_grad(), patched(*model.modules(), training=False):
+        logits = type(model).forward(model, input_ids=inputs, attention_mask=torch.ones_like(inputs)).logits
     return logits[0, -len(ids) :].float().log_softmax(dim=-1).cpu()  # learned prompt tokens come first
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import warnings
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -24,7 +23,7 @@ from transformers import (
 )
 from trl.trainer.utils import create_model_from_path
 
-from trl_zvp.errors import InputError, ZVPWarning
+from trl_zvp.errors import InputError, warn
 from trl_zvp.store.files import Record, read_json
 from trl_zvp.store.fingerprint import departure, is_quantised
 from trl_zvp.store.saved_models import model_file, require_model, weights_folder
@@ -72,7 +71,7 @@ class SavedModel:
         places = [local.get("base"), name and Path(local.get("folder", "."), name), name]
         if kept := about.get("kept"):
             places = [Path(self.name, kept), Path(self.name, "..", kept), local.get("base")]
-        # A record from an earlier release doesn't say whether the name is that of a folder.
+        # An adapter without our record doesn't say whether the name is that of a folder.
         for place in places if about.get("is_local", True) else ():
             if place and Path(place, "config.json").is_file():
                 return SavedModel(str(place), None, self.trust_remote_code)
@@ -87,39 +86,36 @@ class SavedModel:
 
     @property
     def adapter_folder(self) -> str:
-        is_local = Path(self.name).is_dir()
-        return (
-            str(weights_folder(Path(self.name))) if is_local else snapshot_download(self.name, revision=self.revision)
-        )
+        if Path(self.name).is_dir():
+            return str(weights_folder(Path(self.name)))
+        return snapshot_download(self.name, revision=self.revision)
 
     def tokenizer(self) -> PreTrainedTokenizerBase:
         """Its own, or the base model's for an adapter that was saved without one."""
         if not self._file("tokenizer_config.json") and self.base:
             return self.base.tokenizer()
-        tokenizer = AutoTokenizer.from_pretrained(self.name, padding_side="left", **self._options)
-        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-        return tokenizer
+        return AutoTokenizer.from_pretrained(self.name, padding_side="left", **self._options)
 
-    @property
-    def _has_own_processor(self) -> bool:
-        return bool(self._file("processor_config.json") or self._file("preprocessor_config.json"))
+    def processor(self) -> ProcessorMixin | None:
+        """The same for a model that takes images."""
+        if self._file("processor_config.json") or self._file("preprocessor_config.json"):
+            return AutoProcessor.from_pretrained(self.name, padding_side="left", **self._options)
+        return self.base.processor() if self.base else None
 
-    @property
-    def has_processor(self) -> bool:
-        return self._has_own_processor or bool(self.base and self.base.has_processor)
-
-    def processor(self) -> ProcessorMixin:
-        """For data with images. Its own, or the base model's for an adapter that was saved without one."""
-        if not self.has_processor:
+    def processing_class(
+        self, has_images: bool = False, chat_template: str | None = None
+    ) -> tuple[PreTrainedTokenizerBase | ProcessorMixin, PreTrainedTokenizerBase]:
+        """What a trainer takes for such data, and the tokenizer in it. `chat_template` replaces the model's own."""
+        processor = self.processor() if has_images else self.tokenizer()
+        if processor is None:
             raise InputError(
                 f"The data has images, and {self.name} reads only text. Use a vision-language model, or remove that "
                 "column."
             )
-        if self.base and not self._has_own_processor:
-            return self.base.processor()
-        processor = AutoProcessor.from_pretrained(self.name, padding_side="left", **self._options)
-        processor.tokenizer.pad_token = processor.tokenizer.pad_token or processor.tokenizer.eos_token
-        return processor
+        tokenizer = getattr(processor, "tokenizer", processor)
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        tokenizer.chat_template = processor.chat_template = chat_template or processor.chat_template
+        return processor, tokenizer
 
     def config(self) -> PretrainedConfig:
         return self.base.config() if self.base else AutoConfig.from_pretrained(self.name, **self._options)
@@ -130,10 +126,7 @@ class SavedModel:
             return recorded
         files = ((self.base or self)._file(name) for name in ("generation_config.json", "config.json"))
         own = next((read_json(file).get("eos_token_id") for file in files if file), None)
-        ids = [tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])]
-        if chat:
-            ids.append(end_of_turn_token(tokenizer))
-        return list(dict.fromkeys(token for token in ids if token is not None))
+        return token_list(tokenizer.eos_token_id, own, end_of_turn_token(tokenizer) if chat else None)
 
     @cached_property
     def _adapter_shapes(self) -> dict[str, list[int]]:
@@ -184,14 +177,14 @@ class SavedModel:
         # Other kinds of attention, such as FlashAttention, take only half precision.
         needs_autocast = model.dtype == torch.float32 and model.config._attn_implementation not in ("eager", "sdpa")
         with torch.autocast(model.device.type, torch.bfloat16, enabled=needs_autocast):
-            how = departure(model, self.setup.get("behaviour"), dequantised)
+            how = departure(model, self.setup.get("fingerprint"), dequantised)
+        if how and self.base:
+            raise InputError(
+                f"On the base model {self.base.name}, the adapter {self.name} is not the model that was trained: "
+                f"{how}. It was trained on another base, or on other weights of this one. {_SAY_WHERE}"
+            )
         if how:
-            if self.base:
-                raise InputError(
-                    f"On the base model {self.base.name}, the adapter {self.name} is not the model that was trained: "
-                    f"{how}. It was trained on another base, or on other weights of this one. {_SAY_WHERE}"
-                )
-            warnings.warn(f"{self.name} is not the model that its training saved: {how}.", ZVPWarning, stacklevel=2)
+            warn(f"{self.name} is not the model that its training saved: {how}.")
         return model
 
     def _with_adapter(self, base: PreTrainedModel, trainable: bool) -> PeftModel:
@@ -211,6 +204,12 @@ class SavedModel:
             raise InputError(f"{self.name} doesn't fit the base model {self.base.name}: {cause}") from error
         model.active_peft_config.revision = self.base.revision
         return model
+
+
+def token_list(*settings: int | list[int] | None) -> list[int]:
+    """Each token once, from settings such as `eos_token_id`, which hold one token, several or none."""
+    lists = (ids if isinstance(ids, list) else [ids] for ids in settings)
+    return list(dict.fromkeys(token for ids in lists for token in ids if token is not None))
 
 
 def end_of_turn_token(tokenizer: PreTrainedTokenizerBase) -> int | None:

@@ -95,7 +95,7 @@ def command_record(run: Path) -> RunRecord | None:
 
 def trainer_record(run: Path) -> RunRecord | None:
     """The record that the trainer left in this folder, whether a script or a command built it."""
-    stored = RUN.read(run) if RUN.exists(run) else {}
+    stored = RUN.get(run)
     if "record" in stored:
         return RunRecord.from_json(stored["record"])
     return command_record(run) or (RunRecord.from_json(stored["settings"]) if stored else None)

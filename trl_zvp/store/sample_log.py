@@ -31,7 +31,7 @@ def evaluation_record(folder: Path) -> RunRecord | None:
 
 
 def stored_benchmarks(folder: Path) -> dict[str, dict[str, Any]]:
-    return EVAL_SETTINGS.read(folder)["benchmarks"] if EVAL_SETTINGS.exists(folder) else {}
+    return EVAL_SETTINGS.get(folder).get("benchmarks", {})
 
 
 class SampleLog:
@@ -62,9 +62,8 @@ class SampleLog:
                 )
             self.benchmarks = earlier | benchmarks
             self._recover(record.settings["num_samples"])
-        EVAL_SETTINGS.write(
-            folder, record.as_json() | {"benchmarks": {name: without_secrets(b) for name, b in self.benchmarks.items()}}
-        )
+        public = {name: without_secrets(benchmark) for name, benchmark in self.benchmarks.items()}
+        EVAL_SETTINGS.write(folder, record.as_json() | {"benchmarks": public})
 
     def add(self, samples: list[dict[str, Any]]) -> None:
         """Append all samples of some problems."""

@@ -25,10 +25,10 @@ class Sampling:
         return cls(samples, **{f.name: settings[f.name] for f in fields(cls)[1:] if f.name in settings})
 
     def __str__(self) -> str:
-        names = [
-            name for name in ("top_k", "min_p", "repetition_penalty") if getattr(self, name) != getattr(Sampling, name)
-        ]
-        rare = {name: getattr(self, name) for name in names}
-        shown = {"temperature": self.temperature, "top_p": self.top_p} | rare | (self.generation_kwargs or {})
+        shown = {"temperature": self.temperature, "top_p": self.top_p}
+        for name in ("top_k", "min_p", "repetition_penalty"):
+            if getattr(self, name) != getattr(Sampling, name):
+                shown[name] = getattr(self, name)
+        shown |= self.generation_kwargs or {}
         listed = ", ".join(f"{name} {value}" for name, value in shown.items())
         return f"{self.num_samples} samples a problem, {listed}, at most {self.max_completion_length} tokens"

@@ -6,6 +6,7 @@ from pathlib import Path
 from transformers.utils import cached_file
 
 from trl_zvp.errors import InputError
+from trl_zvp.store import upgrades
 from trl_zvp.store.files import SETUP, TEMPLATE, read_json
 
 # What a saved model or adapter consists of.
@@ -20,11 +21,10 @@ MODEL_FILES = (
 
 def weights_folder(folder: Path) -> Path:
     """PEFT saves an adapter that isn't called "default" in a subfolder of its name."""
-    setup = SETUP.read(folder) if SETUP.exists(folder) else {"adapter": None}
-    if "adapter" in setup:
-        return folder / (setup["adapter"] or "")
-    found = [path.parent for path in folder.glob("*/adapter_config.json") if not SETUP.exists(path.parent)]
-    return found[0] if len(found) == 1 and not any(folder.glob("*.safetensors")) else folder
+    setup = SETUP.get(folder)
+    if setup and "adapter" not in setup:
+        return upgrades.adapter_folder(folder)
+    return folder / (setup.get("adapter") or "")
 
 
 def model_file(model: str, name: str, revision: str | None = None) -> Path | None:
@@ -40,12 +40,13 @@ def model_file(model: str, name: str, revision: str | None = None) -> Path | Non
     return Path(found) if found else None
 
 
-def require_model(model: str, revision: str | None = None) -> None:
-    """Raise unless `model` names a model or an adapter."""
-    if not (model_file(model, "adapter_config.json", revision) or model_file(model, "config.json", revision)):
-        checkpoints = sorted(path.name for path in Path(model).glob("checkpoint-*"))
-        hint = f" Name one of its checkpoints: {', '.join(checkpoints)}." if checkpoints else ""
-        raise InputError(f"{model} holds no model: it has neither config.json nor adapter_config.json.{hint}")
+def require_model(model: str, revision: str | None = None) -> Path:
+    """The config of the model or adapter that `model` names. Raises if it names neither."""
+    if config := model_file(model, "adapter_config.json", revision) or model_file(model, "config.json", revision):
+        return config
+    checkpoints = sorted(path.name for path in Path(model).glob("checkpoint-*"))
+    hint = f" Name one of its checkpoints: {', '.join(checkpoints)}." if checkpoints else ""
+    raise InputError(f"{model} holds no model: it has neither config.json nor adapter_config.json.{hint}")
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -60,7 +61,7 @@ def saved_update(folder: Path) -> int | None:
     return read_json(state)["global_step"] if (state := folder / "trainer_state.json").is_file() else None
 
 
-def weights_digest(model: str) -> str | None:
+def weights_digest(model: str | Path) -> str | None:
     """A digest of a local model's weights, so that results are never credited to other weights at the same path."""
     if not Path(model).is_dir():
         return None

@@ -9,7 +9,7 @@ import json
 import secrets
 from contextlib import suppress
 from pathlib import Path
-from typing import TypedDict, cast
+from typing import Any, TypedDict
 
 from huggingface_hub import constants
 
@@ -42,7 +42,7 @@ class Setup(TypedDict, total=False):
     sampling: Record
     task: Record  # these two are from `Task.record`
     local: Record
-    behaviour: Fingerprint | None
+    fingerprint: Fingerprint | None
 
 
 def _key_file() -> Path:
@@ -73,18 +73,15 @@ def write_setup(folder: Path, setup: Setup) -> None:
 def read_setup(model: str, revision: str | None = None) -> Setup:
     """The record of a local or Hub model, whichever release trained it."""
 
-    def stored(file: StoredFile) -> Record:
+    def stored(file: StoredFile) -> Any:
         path = model_file(model, file.name, revision)
         return file.read(path.parent) if path else {}
 
     setup = stored(SETUP)
     if "task" in setup:
         setup["local"] = _signed(model, setup.get("local"), setup.pop("signature", None))
-        return cast(Setup, setup)
+        return setup
     folder = Path(model)
-    run = folder.parent if folder.name.startswith("checkpoint-") else folder
-    task, command, trained = (
-        file.read(place) if file.exists(place) else {} for file, place in ((TASK, folder), (COMMAND, run), (RUN, run))
-    )
+    run, task = folder.parent if folder.name.startswith("checkpoint-") else folder, TASK.get(folder)
     local = _signed(model, task.get("task"), task.get("signature"))
-    return cast(Setup, upgrades.setup_from_four_files(setup, stored(TEMPLATE), local, command, trained))
+    return upgrades.setup_from_four_files(setup, stored(TEMPLATE), local, COMMAND.get(run), RUN.get(run))

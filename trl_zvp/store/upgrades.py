@@ -13,15 +13,28 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
+from huggingface_hub import ModelCard
+
 logger = logging.getLogger(__name__)
 
 Stored = Mapping[str, Any]
 
+RECIPE_VERSION = 2  # of the way in which data is read. What an earlier release began goes on with version 1
+# What each setting was in a run that an earlier release stored without it.
+EARLIER_DEFAULTS = {
+    "zvp_entropy_peak": "response",
+    "zvp_collapse_guard": False,
+    "vllm_importance_sampling_mode": "sequence_mask",
+    "disable_dropout": False,
+    "master_weights": False,
+    "mask_ungraded": False,
+    "use_model_generation_config": True,
+}
 # What each was before it became a setting.
 _BEFORE_TRAINING = dict.fromkeys(["tools", "environment_factory", "sft_column"]) | {"recipe_version": 1}
 _BEFORE_EVALUATION = {
     **dict.fromkeys(["model_revision", "chat_template", "quantization", "base_model", "min_p", "generation_kwargs"]),
-    **{"rewards": ["math_reward"], "top_k": 0, "repetition_penalty": 1.0},
+    **{"rewards": ["math_reward"], "top_k": 0, "repetition_penalty": 1.0, "recipe_version": 1},
 }
 
 
@@ -36,10 +49,32 @@ def first_run(run: Stored) -> dict[str, Any]:
     return {**run, "record": run["setup"]} if "setup" in run else dict(run)
 
 
-def named_base(setup: Stored) -> dict[str, Any]:
-    """`training_setup.json` 2 said only whether a base was kept, and that was always in `base/`."""
-    base = setup.get("base") or {}
-    return {**setup, "base": base | {"kept": "base"}} if base.get("kept") else dict(setup)
+def second_setup(setup: Stored) -> dict[str, Any]:
+    """`training_setup.json` 2 called the fingerprint "behaviour", and a base that was kept was always in `base/`."""
+    upgraded = {"fingerprint" if name == "behaviour" else name: value for name, value in setup.items()}
+    if (setup.get("base") or {}).get("kept"):
+        upgraded["base"] = setup["base"] | {"kept": "base"}
+    return upgraded
+
+
+def adapter_folder(folder: Path) -> Path:
+    """`training_setup.json` 1 didn't name the adapter. One that had a name lies in the only subfolder of its kind."""
+    configs = folder.glob("*/adapter_config.json")
+    found = [config.parent for config in configs if not config.with_name("training_setup.json").exists()]
+    return found[0] if len(found) == 1 and not any(folder.glob("*.safetensors")) else folder
+
+
+def card_scores(record: Stored, run: Path) -> list[Any]:
+    """Before `_card.json` held the scores, only the card itself did, and without their sampling."""
+    if "scores" in record or not (run / "README.md").is_file():
+        return record.get("scores", [])
+    listed = ModelCard.load(run / "README.md").data.eval_results or []
+    return [[score.dataset_name, score.metric_type, score.metric_value] for score in listed]
+
+
+def first_looks(paired_seeds: Mapping[str, int]) -> dict[str, list[int]]:
+    """`_plan.json` didn't always count how often a verdict was asked for. Such a comparison has been looked at once."""
+    return {label: [count] for label, count in paired_seeds.items()}
 
 
 def with_clock(state: Stored, clock: Stored) -> dict[str, Any]:
@@ -141,7 +176,13 @@ def code_digest(function: Any) -> str | None:
     return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
-def setup_from_four_files(setup: Stored, template: Stored, local: Stored, command: Stored, run: Stored) -> Stored:
+def remove_replaced_files(folder: Path) -> None:
+    """Once a folder has today's `training_setup.json`, these would only go stale."""
+    for name in ("prompt_template.json", "_task.json"):
+        (folder / name).unlink(missing_ok=True)
+
+
+def setup_from_four_files(setup: Stored, template: Stored, local: Stored, command: Stored, run: Stored) -> Any:
     """`training_setup.json` 1 left the task to other files, and the first release kept only a template and a command.
 
     `local` is what `_task.json` holds, if its signature is right.

@@ -26,7 +26,7 @@ _ROWS = 8  # of each weight. Training and merging change all rows, so a few are 
 
 
 @dataclass(frozen=True)
-class Base:
+class AdapterBase:
     """`name` is a Hub id or an absolute path. `in_memory` says that its files hold other weights, or don't exist."""
 
     name: str
@@ -38,7 +38,7 @@ class Base:
     def of(cls, model: PeftModel, revision: str | None) -> Self:
         """For a PEFT model. A branch is pinned to its commit, since it may move."""
         adapter, name = model.active_peft_config, model.get_base_model().config.name_or_path
-        revision, config = adapter.revision or revision, None
+        config = None
         with contextlib.suppress(InputError):
             config = model_file(name, "config.json", revision) if name else None
         if config is None:

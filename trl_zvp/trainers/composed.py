@@ -14,7 +14,7 @@ from trl import GRPOConfig, GRPOTrainer
 
 from trl_zvp import defaults
 from trl_zvp.callbacks.budget import OPEN_ENDED, Budget
-from trl_zvp.callbacks.checkpoints import CheckpointTimes, prepare_keep_best
+from trl_zvp.callbacks.checkpoints import CheckpointTimes
 from trl_zvp.callbacks.console import shorten_output
 from trl_zvp.choices import METHODS
 from trl_zvp.config import MonitoredGRPOConfig
@@ -29,7 +29,6 @@ from trl_zvp.store.loading import keep_4_bit_layout
 from trl_zvp.task import Code, code_of
 from trl_zvp.trainers import checks, master_weights
 from trl_zvp.trainers.advantages import Advantages
-from trl_zvp.trainers.data_checks import require_fitting_data
 from trl_zvp.trainers.dropout import drops_out, without_dropout
 from trl_zvp.trainers.hooks.supervised import SupervisedHooks
 from trl_zvp.trainers.tracker import RolloutTracker
@@ -139,9 +138,9 @@ class ComposedTrainer(SupervisedHooks):
             if found is None:
                 raise InputError(f"There is no whole checkpoint in {self.args.output_dir} to resume from.")
             resume_from_checkpoint = str(found)
-        require_fitting_data(self, "train_dataset", self.train_dataset)
+        checks.require_fitting_data(self, "train_dataset", self.train_dataset)
         if self.args.eval_strategy != "no":
-            require_fitting_data(self, "eval_dataset", self.eval_dataset)
+            checks.require_fitting_data(self, "eval_dataset", self.eval_dataset)
         checks.require_trainable(self.model)
         self.begin_at(Path(resume_from_checkpoint) if isinstance(resume_from_checkpoint, str | Path) else None)
         self._settle(is_resumed=bool(resume_from_checkpoint))
@@ -173,11 +172,8 @@ class ComposedTrainer(SupervisedHooks):
         defaults.settle(args)
         _leave_open(args)
         self.vllm_importance_sampling_mode = args.vllm_importance_sampling_mode
-        if args.keep_best:
-            prepare_keep_best(args, self.eval_dataset)
-            args.eval_on_start |= not is_resumed
-        if args.load_best_model_at_end or args.save_strategy == "best":
-            defaults.choose_best_by_score(args, self.eval_dataset)
+        defaults.settle_best_model(args, self.eval_dataset)
+        args.eval_on_start |= args.keep_best and not is_resumed
 
         # These two keep float32 copies of their own.
         has_copies = self.is_deepspeed_enabled or (self.is_fsdp_enabled and self.accelerator.native_amp)

@@ -2,20 +2,22 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from torch import nn
 from transformers import PreTrainedModel
 
+from trl_zvp.patching import patched
 
-def _rates(model: PreTrainedModel) -> list[tuple[object, str, float]]:
-    """Each rate above 0, with what holds it and its name there. TRL finds only those of torch's own layer."""
+
+def _rates(model: PreTrainedModel) -> list[tuple[object, str]]:
+    """What holds each rate above 0, and its name there. TRL finds only those of torch's own layer."""
     modules = list(model.modules())
-    rates: list[tuple[object, str, float]] = [(m, "p", m.p) for m in modules if isinstance(m, nn.Dropout) and m.p > 0]
+    rates: list[tuple[object, str]] = [(each, "p") for each in modules if isinstance(each, nn.Dropout) and each.p > 0]
     for holder in [model.config.get_text_config(), *modules]:
         for name, value in vars(holder).items():
             if isinstance(value, float) and value > 0 and re.search("drop|jitter", name):
-                rates.append((holder, name, value))
+                rates.append((holder, name))
     return rates
 
 
@@ -25,11 +27,7 @@ def drops_out(model: PreTrainedModel) -> bool:
 
 @contextmanager
 def without_dropout(model: PreTrainedModel) -> Iterator[None]:
-    rates = _rates(model)
-    for holder, name, _ in rates:
-        setattr(holder, name, 0.0)
-    try:
+    with ExitStack() as stack:
+        for holder, name in _rates(model):
+            stack.enter_context(patched(holder, **{name: 0.0}))
         yield
-    finally:
-        for holder, name, rate in rates:
-            setattr(holder, name, rate)

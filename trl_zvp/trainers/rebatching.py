@@ -33,7 +33,7 @@ class Share(NamedTuple):
             padded = torch.cat([values, values.new_zeros(max(counts) - len(values), *values.shape[1:])])
             return torch.cat([part[:n] for part, n in zip(gather(padded).chunk(len(counts)), counts, strict=True)])
 
-        def reduce_real(values: Tensor, *args: Any, **kwargs: MonitoredGRPOConfig) -> Tensor:
+        def reduce_real(values: Tensor, *args: object, **kwargs: object) -> Tensor:
             return reduce(values if self.rows[accelerator.process_index] else torch.zeros_like(values), *args, **kwargs)
 
         return {"gather": gather_real, "reduce": reduce_real}

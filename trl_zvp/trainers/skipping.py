@@ -20,13 +20,11 @@ Batch = dict[str, Any]
 BY_ROWS = ("grpo", "dr_grpo", "sapo", "luspo")
 _LOSSES = (*BY_ROWS, "bnpo", "dapo", "cispo", "vespo")
 # The tensors of a batch of text that have an entry for each row, and what each is padded with.
-PADDING = {"sampling_mask": -1} | dict.fromkeys(
-    [
-        *("prompt_ids", "prompt_mask", "completion_ids", "completion_mask", "tool_mask", "advantages"),
-        *("old_per_token_logps", "ref_per_token_logps", "sampling_per_token_logps", "importance_sampling_ratio"),
-    ],
-    0,
+PADDING = dict.fromkeys(
+    ["prompt_ids", "prompt_mask", "completion_ids", "completion_mask", "tool_mask", "advantages"], 0
 )
+PADDING |= {f"{policy}_per_token_logps": 0 for policy in ("old", "ref", "sampling")}
+PADDING |= {"importance_sampling_ratio": 0, "sampling_mask": -1}
 
 
 def has_other_inputs(batch: Batch) -> bool:

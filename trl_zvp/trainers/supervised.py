@@ -2,8 +2,6 @@
 
 import math
 import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
 from accelerate.utils import is_peft_model
@@ -32,13 +30,9 @@ def planned_steps(args: MonitoredGRPOConfig, examples: int) -> int:
 
 def as_examples(prompts: list[list[int]], responses: list[list[int]]) -> Dataset:
     """Only a response's tokens are trained on."""
-    pairs = list(zip(prompts, responses, strict=True))
-    return Dataset.from_dict(
-        {
-            "input_ids": [prompt + response for prompt, response in pairs],
-            "labels": [[IGNORED] * len(prompt) + response for prompt, response in pairs],
-        }
-    )
+    pairs = zip(prompts, responses, strict=True)
+    rows = [{"input_ids": prompt + reply, "labels": [IGNORED] * len(prompt) + reply} for prompt, reply in pairs]
+    return Dataset.from_list(rows)
 
 
 def train_supervised(
@@ -51,7 +45,8 @@ def train_supervised(
         rate *= math.sqrt(_WIDTH / model.get_input_embeddings().weight.size(1))  # a narrow model needs more
     rows = math.ceil(_ROWS_AN_UPDATE / args.world_size)
     micro_batch = math.gcd(rows, args.per_device_train_batch_size)
-    with tempfile.TemporaryDirectory() as scratch, _lent(model):
+    # A trainer replaces the model's forward with its own head and its own autocast, and tags the model.
+    with tempfile.TemporaryDirectory() as scratch, patch.dict(vars(model)), patch.dict(vars(without_adapter(model))):
         config = SFTConfig(
             scratch,
             max_steps=steps,
@@ -73,12 +68,3 @@ def train_supervised(
             master_weights.widen(model, None, before)
         shorten_output(trainer)
         trainer.train()
-
-
-@contextmanager
-def _lent(model: PreTrainedModel) -> Iterator[None]:
-    """A trainer replaces the model's forward with its own head and its own autocast, and tags the model."""
-    with ExitStack() as stack:
-        for each in {model, without_adapter(model)}:
-            stack.enter_context(patch.dict(vars(each)))
-        yield

@@ -32,12 +32,8 @@ class TokenStats:
     def add(self, batch: ScoredBatch, across_processes: Callable[[torch.Tensor], torch.Tensor]) -> None:
         """Count a micro-batch. Every process must call this, since `across_processes` sums over them."""
         mask = batch.mask.float()
-        terms = (
-            mask,
-            batch.entropy * mask,
-            batch.advantages.abs(),
-            (batch.advantages - batch.grpo[:, None]).abs() * mask,
-        )
+        shaped = (batch.advantages - batch.grpo[:, None]).abs() * mask
+        terms = mask, batch.entropy * mask, batch.advantages.abs(), shaped
         per_row = torch.stack([term.sum(dim=1).float() for term in terms], dim=1)
         sums = across_processes(per_row.new_zeros(len(GroupKind), 4).index_add_(0, batch.kinds, per_row))
         self._sums = sums if self._sums is None else self._sums + sums
@@ -61,13 +57,8 @@ class TokenStats:
         for batch in reversed(self._recent):
             for row, kind in enumerate(map(GroupKind, batch.kinds.tolist())):
                 if len(found[kind]) < per_kind and (trained := batch.mask[row].bool()).any():
-                    found[kind].append(
-                        {
-                            "kind": kind.label,
-                            "prompt": tokenizer.decode(batch.prompt_ids[row], skip_special_tokens=True),
-                            "tokens": [tokenizer.decode([token]) for token in batch.token_ids[row, trained].tolist()],
-                            "entropy": batch.entropy[row, trained].tolist(),
-                            "advantages": batch.advantages[row, trained].tolist(),
-                        }
-                    )
+                    prompt = tokenizer.decode(batch.prompt_ids[row], skip_special_tokens=True)
+                    tokens = [tokenizer.decode([token]) for token in batch.token_ids[row, trained].tolist()]
+                    values = {name: getattr(batch, name)[row, trained].tolist() for name in ("entropy", "advantages")}
+                    found[kind].append({"kind": kind.label, "prompt": prompt, "tokens": tokens, **values})
         return [sample for samples in found.values() for sample in samples]

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 import tempfile
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +18,7 @@ from trl_zvp.commands.check.measurements import Memory, Timing
 from trl_zvp.commands.pool import Failure, Pool
 from trl_zvp.errors import CheckError, InputError
 from trl_zvp.recipe import RunConfig, parse_recipe
-from trl_zvp.redaction import without_secrets
+from trl_zvp.redaction import next_command
 
 T = TypeVar("T")
 
@@ -63,7 +62,7 @@ def check(flags: Sequence[str]) -> None:
         ours = _compare_times(runner, batches, batches.part(TIMED_RESPONSES[worst.batches.device]))
         to_try = list(_settings_to_try(args, batches, worst.checkpoints_activations))
         faster = _find_faster(runner, to_try, batches, ours)
-    print(f"Next: trl-zvp train {shlex.join([*without_secrets(list(flags)), *faster.split()])}")
+    print(next_command("train", *flags, *faster.split()))
 
 
 def _require_checkable(args: RunConfig) -> None:
@@ -102,8 +101,6 @@ class _Runner:
             outcome = self._pool.run_one(job, self._scratch)
         if not isinstance(outcome, Failure):
             return outcome
-        if outcome.is_bad_input:
-            raise InputError(outcome.message)
         if _NO_MEMORY.search(outcome.message):
             where = phase.read_text() or "update"
             remedy = _REMEDIES[where]

@@ -20,7 +20,7 @@ from trl_zvp.commands.assembly import Assembly
 from trl_zvp.commands.check.batches import TIMED_RESPONSES, Batches
 from trl_zvp.commands.pool import retire_worker
 from trl_zvp.errors import InputError
-from trl_zvp.generation.cache import CacheBudget, Row, free_bytes
+from trl_zvp.generation.cache import CacheBudget, Request, free_bytes
 from trl_zvp.grading.reward import math_reward
 from trl_zvp.recipe import parse_recipe
 from trl_zvp.trainers import master_weights
@@ -63,7 +63,7 @@ class Timing(NamedTuple):
     seconds: dict[str, float]
 
 
-class Rig:
+class CheckedRecipe:
     """A recipe, whose settings may be changed until `build`. The file `phase` in `scratch` says what it is doing."""
 
     def __init__(self, flags: Sequence[str], scratch: Path, **changes: object) -> None:
@@ -139,19 +139,19 @@ def memory(flags: Sequence[str], scratch: Path) -> Memory:
 
     It needs a new process, since the peak is that of the process's whole life.
     """
-    rig = Rig(flags, scratch, learning_rate=1e-4, save_strategy="steps", save_steps=1)
-    args, length = rig.args, rig.args.max_completion_length
-    with rig.build() as (trainer, profiler):
+    checked = CheckedRecipe(flags, scratch, learning_rate=1e-4, save_strategy="steps", save_steps=1)
+    args, length = checked.args, checked.args.max_completion_length
+    with checked.build() as (trainer, profiler):
         size, updates = args.generation_batch_size, trainer.planned_updates
         budgeted = args.max_rollouts is not None and args.rollouts_in(updates + 1) > args.max_rollouts
         shape = args.per_device_train_batch_size, args.gradient_accumulation_steps, size, args.num_generations
-        length_of_run = updates, rig.method.has_rounds, budgeted, args.max_hours
+        length_of_run = updates, checked.method.has_rounds, budgeted, args.max_hours
         batches = Batches(*shape, args.num_iterations, *length_of_run, args.device.type)
         trainer.train_dataset = _longest(trainer.train_dataset, trainer.text_tokenizer, size // batches.group)
         trainer.shuffle_dataset, args.max_steps = False, 1
 
         def make_optimizer_state() -> None:
-            rig.announce("update")
+            checked.announce("update")
             for weight in _trained(trainer):
                 weight.grad = torch.zeros_like(weight)
             getattr(trainer.optimizer, "optimizer", trainer.optimizer).step()  # not through fp16's scaler
@@ -172,7 +172,7 @@ def memory(flags: Sequence[str], scratch: Path) -> Memory:
         profiler.script = longest_responses
         profiler.grades = any(isinstance(reward, torch.nn.Module) for reward in trainer.reward_funcs)
         _on(trainer, "on_train_begin", make_optimizer_state)
-        _on(trainer, "on_step_end", partial(rig.announce, "saving"))
+        _on(trainer, "on_step_end", partial(checked.announce, "saving"))
         trainer.train()
         peak, capacity = _peak_and_capacity(args.device)
 
@@ -202,7 +202,7 @@ def _decode_last_token(trainer: GRPOTrainer, tokens: list[int], rows: int) -> No
     """Sampling peaks at its last token. Copies of one row's cache get there without the steps before it."""
     model = trainer.model.eval()
     budget = CacheBudget.of(model.config, model.dtype.itemsize, free_bytes(model.device))
-    rows = len(budget.admit([Row(tokens, limit=1)] * rows))  # sampling holds back those that don't fit
+    rows = len(budget.admit([Request(tokens, limit=1)] * rows))  # sampling holds back those that don't fit
     ids = torch.tensor([tokens], device=trainer.args.device)
     output = model(input_ids=ids[:, :-1], use_cache=True, logits_to_keep=1)
     cache = next((value for value in output.values() if isinstance(value, Cache)), None)
@@ -232,10 +232,12 @@ def _peak_and_capacity(device: torch.device) -> tuple[int, int]:
 def gradient(flags: Sequence[str], scratch: Path, responses: int, ours: ScriptedBatch | None = None) -> Gradient:
     """Our gradient on made-up responses. Given the batch that was `ours`, stock TRL's on the same."""
     exact = {"use_vllm": False, "neftune_noise_alpha": None, "zvp_shape_one_sided": False}
-    rig = Rig(flags, scratch, disable_dropout=True, max_grad_norm=1e30, optim="sgd", optim_args=None, **exact)
-    rig.shrink(responses, steps=16)  # fp16's scaler may overflow in the first few
-    args, batches, found = rig.args, [ours] if ours else [], list[torch.Tensor]()
-    if rig.method.advantage_rule != "zvp":  # in a mixed group, only that one has GRPO's advantages
+    checked = CheckedRecipe(
+        flags, scratch, disable_dropout=True, max_grad_norm=1e30, optim="sgd", optim_args=None, **exact
+    )
+    checked.shrink(responses, steps=16)  # fp16's scaler may overflow in the first few
+    args, batches, found = checked.args, [ours] if ours else [], list[torch.Tensor]()
+    if checked.method.advantage_rule != "zvp":  # in a mixed group, only that one has GRPO's advantages
         args.advantage_rule = "grpo"
 
     def same_batch(prompts: list[list[int]]) -> ScriptedBatch:
@@ -255,7 +257,7 @@ def gradient(flags: Sequence[str], scratch: Path, responses: int, ours: Scripted
             if not weight.any():
                 torch.nn.init.normal_(weight, std=0.01)
 
-    with rig.build(stock=ours is not None) as (trainer, profiler):
+    with checked.build(stock=ours is not None) as (trainer, profiler):
         profiler.script = same_batch
         _on(trainer, "on_train_begin", fill_zero_weights)
         _on(trainer, "on_pre_optimizer_step", keep_gradient)
@@ -268,8 +270,8 @@ def gradient(flags: Sequence[str], scratch: Path, responses: int, ours: Scripted
 
 def resumed_weights(flags: Sequence[str], scratch: Path) -> torch.Tensor:
     """Take a tiny step from the checkpoint that `memory` saved. Gives entries of the weights that it began with."""
-    rig, found = Rig(flags, scratch, use_vllm=False, max_steps=2, max_rollouts=None, max_hours=None), []
-    with rig.build() as (trainer, profiler):
+    checked, found = CheckedRecipe(flags, scratch, use_vllm=False, max_steps=2, max_rollouts=None, max_hours=None), []
+    with checked.build() as (trainer, profiler):
         profiler.script = partial(_tiny_batch, trainer)
         _on(trainer, "on_train_begin", lambda: found.append(_entries(_trained(trainer))))
         trainer.train(str(scratch / _CHECKPOINT))
@@ -280,18 +282,18 @@ def timing(
     flags: Sequence[str], scratch: Path, responses: int, stock: bool = False, on: ScriptedBatch | None = None
 ) -> Timing:
     """A real step, or one `on` a given batch. A tiny step before it pays for compiling kernels and starting graders."""
-    rig = Rig(flags, scratch)
-    rig.shrink(responses, steps=2)
-    if rig.assembly.task.is_math:  # its worker starts only when a response holds an answer
+    checked = CheckedRecipe(flags, scratch)
+    checked.shrink(responses, steps=2)
+    if checked.assembly.task.is_math:  # its worker starts only when a response holds an answer
         math_reward(completions=[r"\boxed{\sqrt{4}}"], solution=["2"])
 
     def choose_batch() -> None:
-        if trainer.state.global_step < rig.args.max_steps - 1:
+        if trainer.state.global_step < checked.args.max_steps - 1:
             profiler.script, profiler.grades = partial(_tiny_batch, trainer), not on
         else:
             profiler.script = (lambda _: on) if on else None
 
-    with rig.build(stock) as (trainer, profiler):
+    with checked.build(stock) as (trainer, profiler):
         _on(trainer, "on_step_begin", choose_batch)
         trainer.train()
     return Timing(profiler.batch, profiler.seconds)

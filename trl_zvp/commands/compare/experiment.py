@@ -1,11 +1,9 @@
 """What `compare` and `tune` share: jobs that go on from what their folders hold."""
 
-import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import cast
 
 from tqdm.auto import tqdm
 
@@ -14,34 +12,19 @@ from trl_zvp.commands.compare.factory import Settings, TrainerFactory
 from trl_zvp.commands.compare.length import RunLength
 from trl_zvp.commands.pool import Failure, Pool
 from trl_zvp.errors import InputError
-from trl_zvp.redaction import without_secrets
+from trl_zvp.redaction import next_command
 from trl_zvp.report.verdicts import RunScore
 from trl_zvp.store.files import SCORE
 from trl_zvp.store.record import RunRecord
-from trl_zvp.store.setup import read_setup
-
-
-def read_score(folder: Path) -> RunScore:
-    return cast(RunScore, SCORE.read(folder))
 
 
 def is_finished(folder: Path) -> bool:
-    return SCORE.exists(folder) and "failed" not in read_score(folder)
-
-
-def next_for_model(run: Path) -> str:
-    """An adapter on a local base is of no use to others until it is merged."""
-    base, place = read_setup(str(run)).get("base"), shlex.quote(str(run))
-    if base and base["is_local"]:
-        return f"Next: trl-zvp export {place} --output_dir {shlex.quote(str(run.parent / 'merged'))}"
-    return f"Next: trl-zvp push {place} --hub_model_id USER/NAME"
+    return SCORE.exists(folder) and "failed" not in SCORE.read(folder)
 
 
 def next_for_recipe(factory: TrainerFactory, command: str, in_python: str) -> str:
-    if not factory.flags:
-        return f"Next: {in_python}"
     name, *options = command.split()
-    return f"Next: trl-zvp {shlex.join([name, *without_secrets(factory.flags), *options])}"
+    return next_command(name, *factory.flags, *options) if factory.flags else f"Next: {in_python}"
 
 
 @dataclass
@@ -69,15 +52,13 @@ class Experiment:
     def score_start(self, folder: Path) -> RunScore:
         if not SCORE.exists(folder):
             self._start(folder, RunLength("hours", 1), None)
-        return read_score(folder)
+        return SCORE.read(folder)
 
     def _start(self, folder: Path, length: RunLength, stored: RunRecord | None) -> job.Baseline:
         outcome = self.pool.run_one(partial(job.start, self.factory, self.methods, length, folder, stored), folder)
-        if not isinstance(outcome, Failure):
-            return outcome
-        if outcome.is_bad_input:
-            raise InputError(outcome.message)
-        raise InputError(f"{outcome.message} Nothing was trained. The traceback is in {folder / 'log.txt'}.")
+        if isinstance(outcome, Failure):
+            raise InputError(f"{outcome.message} Nothing was trained. The traceback is in {folder / 'log.txt'}.")
+        return outcome
 
     def train(self, runs: Mapping[Path, job.RunSpec]) -> Iterator[RunScore]:
         """Those that aren't finished, which includes any that failed before. If one fails, the others go on."""
@@ -87,5 +68,8 @@ class Experiment:
             if isinstance(outcome, Failure):
                 reason = f"{outcome.message} (see {folder.name}/log.txt)"
                 outcome = RunScore(label=due[folder].label, seed=due[folder].seed, failed=reason)
-            SCORE.write(folder, dict(outcome))
+            SCORE.write(folder, outcome)
             yield outcome
+
+    def train_one(self, folder: Path, spec: job.RunSpec) -> RunScore:
+        return next(self.train({folder: spec}), None) or SCORE.read(folder)

@@ -13,7 +13,6 @@ from transformers import set_seed
 
 from trl_zvp.choices import Method
 from trl_zvp.commands.assembly import Assembly
-from trl_zvp.commands.identity import recipe_record
 from trl_zvp.commands.pool import retire_worker
 from trl_zvp.config import MonitoredGRPOConfig
 from trl_zvp.errors import InputError
@@ -88,7 +87,7 @@ class TrainerFactory:
         if self.build_trainer is None:
             assembly = Assembly(self.recipe(settings), self.benchmarks)
             held_out = {source: assembly.held_out(source) for source in self.benchmarks}
-            record = recipe_record(assembly) if with_record else RunRecord()
+            record = assembly.record() if with_record else RunRecord()
             trainer: ComposedTrainer = assembly.trainer()
         else:
             trainer = self.build_trainer(**settings)

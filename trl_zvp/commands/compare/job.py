@@ -19,15 +19,15 @@ from trl_zvp.commands.compare.factory import BuiltTrainer, Settings, TrainerFact
 from trl_zvp.commands.compare.length import RunLength
 from trl_zvp.commands.compare.scoring import SCORING_SETTINGS, score
 from trl_zvp.config import MonitoredGRPOConfig
+from trl_zvp.data.overlap import data_digest
 from trl_zvp.errors import InputError
-from trl_zvp.recipe import RECIPE_VERSION
 from trl_zvp.report.verdicts import RunScore
 from trl_zvp.store.checkpoints import last_whole_checkpoint
 from trl_zvp.store.files import ROLLOUT_STATE, SCORE
 from trl_zvp.store.record import RunRecord
+from trl_zvp.store.upgrades import RECIPE_VERSION
+from trl_zvp.trainers.checks import require_fitting_data
 from trl_zvp.trainers.composed import ComposedTrainer
-from trl_zvp.trainers.data_checks import require_fitting_data
-from trl_zvp.trainers.description import data_digest
 
 GRPO: Settings = dict(Method()._asdict())
 
@@ -38,8 +38,6 @@ class Baseline(NamedTuple):
     record: RunRecord
     length: RunLength
     stored_defaults: Settings
-    learning_rate: float
-    zvp_alpha: float
     uses_vllm_server: bool
     has_supervised_stage: bool
     load_seconds: float
@@ -86,14 +84,12 @@ def start(
             require_fitting_data(trainer, "train_dataset", trainer.train_dataset)
             start_score = score(built, 0)
             sampling_seconds = _time_sampling(trainer)
-            SCORE.write(folder, dict(start_score))
+            SCORE.write(folder, start_score)
         length.apply(trainer)  # it may not pay for one update
     return Baseline(
         record=record,
         length=length,
         stored_defaults=factory.stored_defaults,
-        learning_rate=args.learning_rate,
-        zvp_alpha=args.zvp_alpha,
         uses_vllm_server=args.use_vllm and args.vllm_mode == "server",
         has_supervised_stage=trainer.has_supervised_stage,
         load_seconds=load_seconds,
@@ -115,13 +111,13 @@ def _stored_defaults(factory: TrainerFactory, folder: Path, stored: RunRecord) -
     reading: Settings = {}
     if factory.build_trainer is None:
         task, args, _ = factory.recipe(GRPO)
-        version = stored.settings.get("recipe_version", 1)
+        version = stored.settings["recipe_version"]
         if task.recipe_version is None and version != RECIPE_VERSION:
             reading["recipe_version"] = version
     else:
         with closing(factory.build(GRPO, 0, folder).trainer) as trainer:
             args = trainer.args
-    kept = {name: stored.settings.get(name, defaults.EARLIER[name]) for name in defaults.unset(args)}
+    kept = defaults.stored_defaults(args, stored.settings)
     if all(getattr(args, name) == value for name, value in kept.items()):
         return reading
     return reading | kept
@@ -153,7 +149,10 @@ def run(factory: TrainerFactory, spec: RunSpec, folder: Path) -> RunScore:
             trainer.eval_dataset = None  # a supervised stage would score it twice
             trainer.add_callback(watch := _TrialWatch(trainer.alarms, trainer.budget))
         if spec.deadline is not None:
-            trainer.add_callback(_UntilDeadline(spec.deadline, trainer.budget, args, checkpoint))
+            seconds_trained = ROLLOUT_STATE.read(checkpoint)["seconds"] if checkpoint else 0.0
+            args.max_hours = (seconds_trained + max(spec.deadline - time.monotonic(), 1)) / 3600
+            args.save_strategy, args.save_steps = SaveStrategy.STEPS, 0.1
+            args.save_total_limit = args.save_total_limit or 2
         trainer.train(str(checkpoint) if checkpoint else None)
         if not spec.is_trial:
             trainer.save_model()
@@ -188,24 +187,3 @@ class _TrialWatch(TrainerCallback):
 
     def on_step_end(self, args: MonitoredGRPOConfig, state: TrainerState, control: TrainerControl, **_: object) -> None:
         control.should_training_stop |= "fell" in self._alarms.fired
-
-
-class _UntilDeadline(TrainerCallback):
-    """Gives a run the time that is left, whatever a kill or loading took. It saves after each tenth, and at the end."""
-
-    def __init__(self, deadline: float, budget: Budget, args: MonitoredGRPOConfig, checkpoint: Path | None) -> None:
-        self._deadline, self._budget = deadline, budget
-        args.save_strategy, args.save_total_limit = SaveStrategy.STEPS, args.save_total_limit or 2
-        # The schedule is placed by this as the checkpoint loads.
-        args.max_hours = self._hours(ROLLOUT_STATE.read(checkpoint)["seconds"] if checkpoint else 0.0)
-
-    def _hours(self, seconds_trained: float) -> float:
-        return (seconds_trained + max(self._deadline - time.monotonic(), 1)) / 3600
-
-    def on_train_begin(self, args: MonitoredGRPOConfig, *_: object, **__: object) -> None:
-        args.max_hours = self._hours(self._budget.seconds)
-        self._tenth, self._saved_at = 360 * args.max_hours, self._budget.seconds
-
-    def on_step_begin(self, args: MonitoredGRPOConfig, _: TrainerState, control: TrainerControl, **__: object) -> None:
-        if self._budget.seconds - self._saved_at >= self._tenth and not args.keep_best:  # which saves as often
-            control.should_save, self._saved_at = True, self._budget.seconds

@@ -44,5 +44,4 @@ class RunLength(NamedTuple):
 
     def is_spent(self, trainer: ComposedTrainer) -> bool:
         by_rollouts = self.kind == "rollouts" and self.size - trainer.rollouts < trainer.args.generation_batch_size
-        by_seconds = self.kind == "seconds" and trainer.budget.update_seconds >= self.size
-        return by_rollouts or by_seconds or trainer.state.global_step >= trainer.state.max_steps
+        return by_rollouts or trainer.state.global_step >= trainer.state.max_steps

@@ -6,11 +6,11 @@ from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
-from typing import Any, cast
+from typing import Any
 
 from tqdm.auto import tqdm
 
-from trl_zvp.commands.compare.experiment import Experiment, is_finished, next_for_model, next_for_recipe, read_score
+from trl_zvp.commands.compare.experiment import Experiment, is_finished, next_for_recipe
 from trl_zvp.commands.compare.factory import CHOOSING, REPORTING, StrPath, TrainerFactory
 from trl_zvp.commands.compare.job import Baseline, RunSpec
 from trl_zvp.commands.compare.length import RunLength
@@ -18,6 +18,7 @@ from trl_zvp.commands.compare.methods import folder_name, parse_methods
 from trl_zvp.commands.compare.search import new_searches, run_searches
 from trl_zvp.commands.pool import Pool, share_gpus
 from trl_zvp.errors import InputError, NoVerdictError, require_choice, require_count, require_number
+from trl_zvp.publishing.hub import next_for_model
 from trl_zvp.report.page import write_report
 from trl_zvp.report.verdicts import (
     Comparison,
@@ -28,6 +29,7 @@ from trl_zvp.report.verdicts import (
     paired_seeds,
     print_comparison,
 )
+from trl_zvp.store import upgrades
 from trl_zvp.store.files import COMPARISON, PLAN, SCORE
 from trl_zvp.store.folders import owning
 from trl_zvp.trainers.composed import ComposedTrainer
@@ -79,9 +81,8 @@ def compare(
     factory = TrainerFactory.of(config or build_trainer, flags, benchmarks, chosen)
 
     with owning(folder, _FILES, PLAN.name), closing(Pool(share_gpus(workers))) as pool:
-        if not PLAN.exists(folder):
-            PLAN.write(folder, {"methods": [], "seeds": []})
-        plan = cast(ComparisonPlan, PLAN.read(folder))
+        plan: ComparisonPlan = PLAN.get(folder) or ComparisonPlan(methods=[], seeds=[])
+        PLAN.write(folder, plan)
         was_tuned = plan.get("tuned") is not None
         if "description" in plan and tune != was_tuned:
             kind = "with" if was_tuned else "without"
@@ -89,17 +90,16 @@ def compare(
         print("Checking the task and scoring the starting model.", flush=True)
         experiment = Experiment(replace(factory, half=REPORTING if tune else None), chosen, pool)
         baseline = experiment.begin(folder / "start", RunLength(budget, budget_size or 0), plan.get("description"))
-        if "looks" not in plan:  # a comparison from an earlier release has been looked at once
-            plan["looks"] = {label: [count] for label, count in paired_seeds(_scores(folder, plan)).items()}
+        plan.setdefault("looks", upgrades.first_looks(paired_seeds(_scores(folder, plan))))
         plan["description"], plan["budget"] = baseline.record.as_json(), baseline.length
         plan["methods"] = list(dict.fromkeys([*chosen, *plan["methods"]]))
         plan["seeds"] = sorted({*seeds, *plan["seeds"]})
         tuned = plan.get("tuned") or {}
         plan["tuned"] = tuned if tune else None
-        PLAN.write(folder, dict(plan))
+        PLAN.write(folder, plan)
         if tune and (new := {label: settings for label, settings in chosen.items() if label not in tuned}):
             tuned |= _tuned(replace(experiment, methods=new).on_half(CHOOSING), baseline, folder / "tuning")
-            PLAN.write(folder, dict(plan))
+            PLAN.write(folder, plan)
 
         runs = {}
         for seed, label in itertools.product(seeds, chosen):
@@ -110,7 +110,7 @@ def compare(
             _summarise(folder, plan)
         for label, count in paired_seeds(_scores(folder, plan)).items():
             plan["looks"][label] = sorted({*plan["looks"].get(label, ()), count})
-        PLAN.write(folder, dict(plan))
+        PLAN.write(folder, plan)
         comparison = _summarise(folder, plan)
     print_comparison(comparison)
     print(f"\nWrote {write_report([folder], folder)}", _next_step(comparison, factory, folder), sep="\n")
@@ -175,13 +175,13 @@ def _tell(score: RunScore, folder: Path) -> None:
 def _scores(folder: Path, plan: ComparisonPlan) -> dict[str, dict[int, RunScore]]:
     scores: dict[str, dict[int, RunScore]] = {label: {} for label in plan["methods"]}
     for label, seed in itertools.product(plan["methods"], plan["seeds"]):
-        if SCORE.exists(run := folder / folder_name(label, seed)):
-            scores[label][seed] = read_score(run)
+        if score := SCORE.get(folder / folder_name(label, seed)):
+            scores[label][seed] = score
     return scores
 
 
 def _summarise(folder: Path, plan: ComparisonPlan) -> Comparison:
-    comparison = compare_methods(_scores(folder, plan), read_score(folder / "start"), plan)
+    comparison = compare_methods(_scores(folder, plan), SCORE.read(folder / "start"), plan)
     kind, size, _ = plan["budget"]
     COMPARISON.write(folder, {**comparison, "budget": {"kind": kind, "size": size}})
-    return cast(Comparison, COMPARISON.read(folder))
+    return COMPARISON.read(folder)

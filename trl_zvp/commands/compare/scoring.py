@@ -9,9 +9,9 @@ from transformers import set_seed
 
 from trl_zvp.commands.compare.factory import BuiltTrainer
 from trl_zvp.errors import InputError
-from trl_zvp.method.gains import by_problem
+from trl_zvp.method.gains import Metric, by_problem
 from trl_zvp.method.rollouts import Rollouts
-from trl_zvp.report.verdicts import METRICS, Metric, RunScore
+from trl_zvp.report.verdicts import METRICS, RunScore
 from trl_zvp.store.sampling import Sampling
 from trl_zvp.task import ROLES, SETTINGS
 
@@ -43,8 +43,8 @@ def score(built: BuiltTrainer, seed: int) -> RunScore:
         return fmean(fmean(value for value in each[metric] or () if value is not None) for each in problems)
 
     errors = {name: math.hypot(*(_error(each, name) for each in results)) / len(results) for name in METRICS}
-    most_graded = max(int(each.correctness.isfinite().sum()) for each in results)
-    finite = joined.correctness[joined.correctness.isfinite()]
+    most_graded = max(int(each.graded.sum()) for each in results)
+    finite = joined.correctness[joined.graded]
     return RunScore(
         accuracy=mean("accuracy") if binary else None,
         reward=mean("reward"),
@@ -52,7 +52,7 @@ def score(built: BuiltTrainer, seed: int) -> RunScore:
         resolution=1 / (most_graded * len(results)) if binary else 0.0,
         values=[float(finite.min()), float(finite.max())] if trainer.args.zvp_reward_threshold is None else [],
         by_problem=by_problem(joined, binary) | {"problems": _problem_ids(built, results)},
-        sampling=f"{Sampling.of(vars(trainer.args))}{built.overlap}",
+        sampling=f"{trainer.args.sampling}{built.overlap}",
         scoring_seconds=seconds,
     )
 
@@ -68,7 +68,7 @@ def _problem_ids(built: BuiltTrainer, results: list[Rollouts]) -> list[int | Non
 
 def _error(rollouts: Rollouts, metric: str) -> float:
     """The standard error of the mean, from sampling the same problems again."""
-    graded = rollouts.correctness.isfinite()
+    graded = rollouts.graded
     values = (rollouts.right if metric == "accuracy" else rollouts.correctness).double().where(graded, math.nan)
     # With one sample a problem, the spread between problems has to stand in for that within them.
     own = values.nanmean(dim=1, keepdim=True) if values.size(1) > 1 else values.nanmean()

@@ -13,13 +13,14 @@ from statistics import fmean
 
 from tqdm.auto import tqdm
 
-from trl_zvp.commands.compare.experiment import Experiment, read_score
+from trl_zvp.commands.compare.experiment import Experiment
 from trl_zvp.commands.compare.job import Baseline, RunSpec
 from trl_zvp.commands.compare.length import RunLength
 from trl_zvp.commands.compare.methods import folder_name
-from trl_zvp.method.gains import show
+from trl_zvp.method.gains import Metric, show
 from trl_zvp.report.rates import TrialRow
-from trl_zvp.report.verdicts import Metric, RunScore, listed
+from trl_zvp.report.verdicts import RunScore, listed
+from trl_zvp.store.files import SCORE, Record
 
 SEED = 1_000_003  # of the trials, and so of no run that is reported
 _REACH = 6  # indices to each side, so a factor of 1,000
@@ -133,10 +134,11 @@ class Search:
 
 def new_searches(experiment: Experiment, baseline: Baseline, start: RunScore) -> list[Search]:
     searches = []
-    for label, settings in experiment.methods.items():
-        origin = {"learning_rate": float(str(settings.get("learning_rate", baseline.learning_rate)))}
-        if settings["advantage_rule"] == "zvp" and "zvp_alpha" not in settings and baseline.zvp_alpha > 0:
-            origin["zvp_alpha"] = baseline.zvp_alpha
+    for label, own in experiment.methods.items():
+        settings: Record = baseline.record.settings | own
+        origin = {"learning_rate": float(settings["learning_rate"])}
+        if own["advantage_rule"] == "zvp" and "zvp_alpha" not in own and settings["zvp_alpha"] > 0:
+            origin["zvp_alpha"] = settings["zvp_alpha"]
         searches.append(Search(label, origin, start))
     return searches
 
@@ -159,9 +161,9 @@ def run_searches(
         if is_new and all(search.trials for search in searches) and not may_go_on():
             return
         list(experiment.train(runs))
-        list(experiment.train({place: spec for place, spec in runs.items() if _is_fault(read_score(place))}))
+        list(experiment.train({place: spec for place, spec in runs.items() if _is_fault(SCORE.read(place))}))
         for (search, point), place in zip(due, runs, strict=True):
-            search.trials[point] = read_score(place)
+            search.trials[point] = SCORE.read(place)
             row = search.rows(search.metric)[-1]
             results = [] if row["score"] is None else [f"{search.metric} {show(row['score'], search.metric)}"]
             results.append("failed" if row["updates"] is None else f"{row['updates']} updates")

@@ -7,15 +7,16 @@ from pathlib import Path
 
 from tqdm.auto import tqdm
 
-from trl_zvp.commands.compare.experiment import Experiment, read_score
+from trl_zvp.commands.compare.experiment import Experiment
 from trl_zvp.commands.compare.job import GRPO, Baseline, RunSpec
 from trl_zvp.commands.compare.length import RunLength
 from trl_zvp.commands.compare.search import SEED, Search, new_searches, run_searches
 from trl_zvp.errors import NoVerdictError
-from trl_zvp.method.gains import show
+from trl_zvp.method.gains import Metric, show
 from trl_zvp.recipe import as_settings
 from trl_zvp.report.rates import Tuning
-from trl_zvp.report.verdicts import Metric, RunScore
+from trl_zvp.report.verdicts import RunScore
+from trl_zvp.store.files import SCORE
 
 _SEARCH_SHARE = 0.5  # of the hours, at most
 _ROUNDS, _FEWEST_ROUNDS = 6, 3  # of one trial for each method. Three can show a peak
@@ -26,7 +27,7 @@ def choose(
     experiment: Experiment, baseline: Baseline, state: Tuning, folder: Path, left: Callable[[], float]
 ) -> Tuning:
     """The keys that the choice adds to `state`. `left` gives the seconds that the tuning still has."""
-    hours, overhead, start = state["asked"][0], state["overhead"], read_score(folder / "start")
+    hours, overhead, start = state["asked"][0], state["overhead"], SCORE.read(folder / "start")
     in_turn = math.ceil(len(experiment.methods) / len(experiment.pool.workers))
     searches = new_searches(experiment, baseline, start)
     staged = [search for search in searches if baseline.has_supervised_stage and _leaves_stage_open(experiment, search)]
@@ -67,8 +68,7 @@ def choose(
 def _run_pilot(experiment: Experiment, folder: Path) -> RunScore:
     """One rollout batch at a rate of 0. It times the updates, and its score is that of any supervised stage alone."""
     spec = RunSpec("pilot", GRPO | {"learning_rate": 0.0}, SEED, RunLength("rollouts", 1, 1), is_trial=True)
-    list(experiment.train({folder: spec}))
-    if "failed" in (score := read_score(folder)):
+    if "failed" in (score := experiment.train_one(folder, spec)):
         raise NoVerdictError(f"Training failed in {folder.parent}: {score['failed']}. The same command tries again.")
     return score
 

@@ -5,11 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from typing import cast
 
 from tqdm.auto import tqdm
 
-from trl_zvp.commands.compare.experiment import Experiment, read_score
+from trl_zvp.commands.compare.experiment import Experiment
 from trl_zvp.commands.compare.factory import CHOOSING, REPORTING, StrPath, TrainerFactory
 from trl_zvp.commands.compare.job import Baseline, RunSpec
 from trl_zvp.commands.compare.length import RunLength
@@ -73,14 +72,14 @@ def tune(
                 write_results(experiment.factory, chosen[state["winner"]], state, folder)
                 timer.save()
     print(f"\nWrote {folder / 'best'} and {write_report([folder], folder)}.", *state["summary"], sep="\n")
-    return cast(Tuning, TUNING.read(folder))
+    return TUNING.read(folder)
 
 
 def _stored(folder: Path, hours: float, labels: list[str]) -> Tuning:
-    state = cast(Tuning, TUNING.read(folder)) if TUNING.exists(folder) else Tuning()
+    state: Tuning = TUNING.get(folder)
     if "plan" not in state:  # nothing is stored yet, or the task was refused
         state = Tuning(asked=(hours, labels), seconds=0.0)
-        TUNING.write(folder, dict(state))
+        TUNING.write(folder, state)
     if state["asked"][1] != labels:
         raise InputError(f"{folder} holds a tuning of other methods: {', '.join(state['asked'][1])}. Use another one.")
     return state
@@ -109,7 +108,7 @@ class _Timer:
 
     def save(self) -> None:
         self._state["seconds"] = time.monotonic() - self._began
-        TUNING.write(self._folder, dict(self._state))
+        TUNING.write(self._folder, self._state)
 
     def tick(self) -> None:
         spent = time.monotonic() - self._began
@@ -127,7 +126,7 @@ def _begin(experiment: Experiment, state: Tuning, folder: Path, timer: _Timer) -
     place, stored = folder / "trials" / "start", state.get("plan", {}).get("description")
     baseline = experiment.begin(place, RunLength("hours", 1), stored)
     if stored is None:
-        overhead = baseline.load_seconds + read_score(place)["scoring_seconds"]
+        overhead = baseline.load_seconds + SCORE.read(place)["scoring_seconds"]
         timer.require(3 * overhead + baseline.sampling_seconds, overhead)
         state["plan"] = {"description": baseline.record.as_json()}
         state["overhead"], state["sampling_seconds"] = overhead, baseline.sampling_seconds
@@ -152,6 +151,6 @@ def _train_winner(experiment: Experiment, baseline: Baseline, state: Tuning, fol
     state["keep_best"] = state.get("keep_best") or 11 * scoring_seconds < timer.left() / 5
     settings = experiment.methods[label] | state["settings"] | {"keep_best": state["keep_best"]}
     deadline = timer.deadline - 1.5 * state["overhead"]  # for saving, the last score and the report
-    list(experiment.train({best: RunSpec(label, settings, 0, baseline.length, deadline=deadline)}))
-    if failure := read_score(best).get("failed"):
+    spec = RunSpec(label, settings, 0, baseline.length, deadline=deadline)
+    if failure := experiment.train_one(best, spec).get("failed"):
         raise NoVerdictError(f"The winner, {label}, failed in {best}: {failure}. The same command goes on.")

@@ -9,22 +9,24 @@ import yaml
 from huggingface_hub import ModelCard
 
 from trl_zvp.choices import METHODS, Method
-from trl_zvp.commands.compare.experiment import next_for_model, next_for_recipe, read_score
+from trl_zvp.commands.compare.experiment import next_for_recipe
 from trl_zvp.commands.compare.factory import Settings, TrainerFactory
 from trl_zvp.config import LENGTH
 from trl_zvp.method.gains import Gain
 from trl_zvp.publishing import scores
+from trl_zvp.publishing.hub import next_for_model
 from trl_zvp.recipe import as_settings, read_config
 from trl_zvp.redaction import without_secrets
 from trl_zvp.report.rates import Tuning
 from trl_zvp.report.verdicts import RunScore, listed
+from trl_zvp.store.files import SCORE
 from trl_zvp.store.folders import write_text
 
 
 def write_results(factory: TrainerFactory, method: Settings, state: Tuning, folder: Path) -> None:
     """`method` has the winner's own settings. `state` gets the gain and the summary."""
-    best, score = folder / "best", read_score(folder / "best")
-    gain = Gain.of(read_score(folder / "start")["by_problem"], score["by_problem"])
+    best, score = folder / "best", SCORE.read(folder / "best")
+    gain = Gain.of(SCORE.read(folder / "start")["by_problem"], score["by_problem"])
     assert gain is not None
     own = scores.Score("held out", gain.metric, gain.after, score["sampling"], gain.before)
     scores.publish(ModelCard.load(best / "README.md"), best, [own])

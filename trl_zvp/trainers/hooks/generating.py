@@ -24,6 +24,7 @@ from trl_zvp.grading.extract import opens_think
 from trl_zvp.heads.choice import is_partitioned, sharing_obstacle
 from trl_zvp.method.rollouts import Episode
 from trl_zvp.patching import patched
+from trl_zvp.store.loading import token_list
 from trl_zvp.task import Task
 
 _HAS_SAMPLING_MASK = "sampling_mask" in inspect.signature(GRPOTrainer._get_per_token_logps_and_entropies).parameters
@@ -68,9 +69,19 @@ class GenerationHooks(GRPOTrainer):
     @property
     def end_tokens(self) -> list[int]:
         """TRL's list lacks those that `generation_kwargs` gives."""
-        given = [(self.args.generation_kwargs or {}).get(name) for name in ("eos_token_id", "stop_token_ids")]
-        lists = (ids if isinstance(ids, list) else [ids] for ids in [self.eos_token_ids, *given])
-        return list(dict.fromkeys(token for ids in lists for token in ids if token is not None))
+        given = self.args.generation_kwargs or {}
+        return token_list(self.eos_token_ids, given.get("eos_token_id"), given.get("stop_token_ids"))
+
+    @property
+    def stop_strings(self) -> list[str]:
+        stops = self.task.stop_strings or (self.args.generation_kwargs or {}).get("stop") or []
+        return [stops] if isinstance(stops, str) else list(stops)
+
+    @property
+    def model_revision(self) -> str | None:
+        """Of the model, or of an adapter's base."""
+        of_adapter = self.model.active_peft_config.revision if is_peft_model(self.model) else None
+        return of_adapter or (self.args.model_init_kwargs or {}).get("revision")
 
     @property
     def is_sharded(self) -> bool:
@@ -84,10 +95,7 @@ class GenerationHooks(GRPOTrainer):
         arguments.pop("quantization", None)  # the weights that it is sent are dequantised
         arguments["seed"] += self.args.seed  # vLLM seeds the global generators with it
         arguments |= {"dtype": self._compute_dtype, "generation_config": "vllm"}
-        revision = (self.args.model_init_kwargs or {}).get("revision")
-        if is_peft_model(self.model):
-            revision = revision or self.model.active_peft_config.revision
-        return start(**arguments | {"revision": revision} | (self.args.vllm_engine_kwargs or {}))
+        return start(**arguments | {"revision": self.model_revision} | (self.args.vllm_engine_kwargs or {}))
 
     @property
     def _compute_dtype(self) -> torch.dtype:
@@ -141,8 +149,7 @@ class GenerationHooks(GRPOTrainer):
         return None if self.rollout_func or self.tools else next_problem(self.task.template)
 
     def _limits(self) -> Limits:
-        stops = self.task.stop_strings or (self.args.generation_kwargs or {}).get("stop") or []
-        stops = [stops] if isinstance(stops, str) else list(stops)
+        stops = self.stop_strings
         if self._next_problem:
             stops.append(self._next_problem)
         tokens = self.max_completion_length if self.use_vllm else self.generation_config.max_new_tokens
@@ -155,17 +162,15 @@ class GenerationHooks(GRPOTrainer):
         """All that the response says, its reasoning and its calls of tools included."""
         return episode.completion if isinstance(episode.completion, str) else self.reasoning.text(episode.token_ids)
 
-    def _runs_on(self, response: list[int]) -> bool:
-        return self._next_problem is not None and self._next_problem in self._tokenizer.decode(response)
-
     def _generate(self, prompts: list[Prompt]) -> tuple[Any, ...]:
         prompt_ids, responses, masks, completions, *rest = super()._generate(prompts)
         if self.reasoning.is_needed and not self.tools:
             completions = list(map(self._read, prompt_ids, responses, completions))
         if self._next_problem and isinstance(prompts[0], str):
-            completions = [text.partition(self._next_problem)[0] for text in completions]
             # The end token of a response that ran on isn't the model's, so it isn't trained.
-            masks = [[1] * (len(ids) - 1) + [int(not self._runs_on(ids))] for ids in responses]
+            is_own = (self._next_problem not in text for text in completions)
+            masks = [[1] * (len(ids) - 1) + [int(own)] for ids, own in zip(responses, is_own, strict=True)]
+            completions = [text.partition(self._next_problem)[0] for text in completions]
         return prompt_ids, responses, masks, completions, *rest
 
     def _read(self, prompt: list[int], response: list[int], completion: Prompt) -> Prompt:
@@ -184,8 +189,8 @@ class GenerationHooks(GRPOTrainer):
         per_token = [None, None] if _HAS_SAMPLING_MASK else [None]
         with ExitStack() as stack:
             if not self.args.use_model_generation_config:  # `generate` fills every unset value from it
-                for model in (self.model, without_adapter(self.model)):
-                    stack.enter_context(patched(model, generation_config=GenerationConfig()))
+                models = self.model, without_adapter(self.model)
+                stack.enter_context(patched(*models, generation_config=GenerationConfig()))
             if self.engine:
                 responses = self.engine(prompt_ids, limits)
             elif self.use_vllm or self.args.use_transformers_continuous_batching:
@@ -226,7 +231,8 @@ class GenerationHooks(GRPOTrainer):
         """Cut each response at its stop string. One that ran on gets an end token, so that it counts as finished."""
         for row, response in enumerate(responses):
             kept = limits.up_to_a_stop(list(response))
-            ending = self.eos_token_ids[:1] if self._runs_on(kept) else []
+            ran_on = self._next_problem and self._next_problem in self._tokenizer.decode(kept)
+            ending = self.eos_token_ids[:1] if ran_on else []
             responses[row] = kept + ending
             if log_probs:
                 log_probs[row] = log_probs[row][: len(kept)] + [0.0 for _ in ending]

@@ -2,12 +2,10 @@
 
 import hashlib
 import math
-import warnings
 from collections.abc import Iterable, Sized
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import torch
@@ -16,19 +14,17 @@ from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 from transformers.trainer_utils import EvalLoopOutput
 
-from trl_zvp.data.images import IMAGE_COLUMNS
-from trl_zvp.data.overlap import problem_keys
-from trl_zvp.errors import ZVPWarning
+from trl_zvp.data.images import has_images
+from trl_zvp.data.overlap import data_digest, problem_keys
+from trl_zvp.errors import warn
 from trl_zvp.generation.cache import scoring_rows
-from trl_zvp.generation.prompts import as_text
+from trl_zvp.generation.prompts import prompt_text
 from trl_zvp.method.gains import ByProblem, Gain, by_problem
 from trl_zvp.method.rollouts import Rollouts
-from trl_zvp.method.scores import mean_scores, tally
+from trl_zvp.method.scores import mean_scores
 from trl_zvp.patching import patched
 from trl_zvp.store.files import HELD_OUT, Record
-from trl_zvp.store.sampling import Sampling
-from trl_zvp.trainers.data_checks import require_fitting_data
-from trl_zvp.trainers.description import data_digest
+from trl_zvp.trainers.checks import require_fitting_data
 from trl_zvp.trainers.hooks.sampling import Example
 from trl_zvp.trainers.hooks.training import TrainingHooks
 
@@ -50,8 +46,7 @@ class HeldOutHooks(TrainingHooks):
         args = self.args
         rows = max(args.eval_batch_size, args.generation_batch_size // self.accelerator.num_processes)
         # In these cases sampling can't hold rows back when the memory is full.
-        has_images = set(IMAGE_COLUMNS).intersection(self.train_dataset.column_names or ())
-        if not (has_images or self.is_sharded or self.rollout_func):
+        if not (has_images(self.train_dataset) or self.is_sharded or self.rollout_func):
             rows = max(rows, scoring_rows(self.accelerator.device))
         return max(rows // self.num_generations_eval, 1) * self.num_generations_eval
 
@@ -87,16 +82,11 @@ class HeldOutHooks(TrainingHooks):
             return output
         self.evaluated = rollouts
         self.record(rollouts.metrics() | self._mean_rewards(rollouts), replace=True)
-        binary, settings = self.classifier.is_right_or_wrong(rollouts), self.args
+        binary = self.classifier.is_right_or_wrong(rollouts)
         scores = mean_scores(rollouts, binary)
-        if (
-            settings.load_best_model_at_end
-            or settings.keep_best
-            or str(settings.metric_for_best_model).endswith("score")
-        ):
-            # One measure for the whole run, whether or not the reward proves right-or-wrong.
-            by_reward = settings.zvp_reward_threshold is None
-            scores["score"] = fmean(tally(rollouts)["mean_rewards"] or [0]) if by_reward else rollouts.accuracy
+        # One measure for the whole run, whether or not the reward proves right-or-wrong.
+        means = rollouts.mean_rewards if self.args.zvp_reward_threshold is None else rollouts.pass_rates
+        scores["score"] = means.nanmean().nan_to_num().item()
         if isinstance(data, Dataset):
             self._note_problems(data, rollouts, by_problem(rollouts, binary))
         output.metrics.update({f"{metric_key_prefix}_{name}": value for name, value in scores.items()})
@@ -130,11 +120,11 @@ class HeldOutHooks(TrainingHooks):
 
     def gain_over_start(self) -> Gain | None:
         """The latest evaluation of `eval_dataset` beside one of the starting model, if there are both."""
-        known = self.tracker.scores.sets.get(self._digest(self._main_eval_data), {})
+        known = self.tracker.scores.sets.get(self._digest(self.held_out_sets[0]), {})
         if "start" not in known:
             return None
         if set(known["latest"].get("problems", ())) == {None}:
-            warnings.warn("Every problem of eval_dataset is in train_dataset too, so none shows a gain.", ZVPWarning, 2)
+            warn("Every problem of eval_dataset is in train_dataset too, so none shows a gain.")
         return Gain.of(known["start"], known["latest"])
 
     def problem_ids(self, data: Dataset) -> list[int | None]:
@@ -151,8 +141,9 @@ class HeldOutHooks(TrainingHooks):
         return set(self._keys(self.train_dataset)) if isinstance(self.train_dataset, Dataset) else set()
 
     @property
-    def _main_eval_data(self) -> Dataset | IterableDataset | None:
-        return next(iter(self.eval_dataset.values())) if isinstance(self.eval_dataset, dict) else self.eval_dataset
+    def held_out_sets(self) -> list[Dataset | IterableDataset | None]:
+        """The first is the one that the gain and the report go by."""
+        return list(self.eval_dataset.values()) if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
 
     def _digest(self, data: Dataset | IterableDataset | None) -> str:
         if not isinstance(data, Dataset):
@@ -167,13 +158,13 @@ class HeldOutHooks(TrainingHooks):
     def _note_problems(self, data: Dataset, rollouts: Rollouts, scores: ByProblem) -> None:
         digest, run = self._digest(data), Path(self.args.output_dir)
         stage = "final" if self.state.global_step else self.stage
-        is_main = digest == self._digest(self._main_eval_data)
+        is_main = digest == self._digest(self.held_out_sets[0])
         data = data.select(self._get_eval_sampler(data)[:: self.num_generations_eval])  # in the order of the groups
         scores["problems"] = self.problem_ids(data)
         self.tracker.alarms.fall(self.tracker.scores.observe(digest, scores, is_start=stage == "start"))
         if not (is_main and self.args.should_save):
             return
-        stored = HELD_OUT.read(run) if HELD_OUT.exists(run) else {}
+        stored = HELD_OUT.get(run)
         if stage == "start":
             self._stages.clear()
         elif self.tracker.is_resumed and stored.get("digest") == digest:
@@ -181,14 +172,13 @@ class HeldOutHooks(TrainingHooks):
         self._stages[stage] = {"update": self.state.global_step, **scores, "responses": self._typical(rollouts)}
         if stage == "start" and not self.is_in_train and "final" in stored.get("stages", ()):
             return  # a new trainer that only evaluates leaves a finished run's record alone
-        about = {"digest": digest, "sampling": asdict(Sampling.of(vars(self.args)))}
+        about = {"digest": digest, "sampling": asdict(self.args.sampling)}
         rows = data.with_format(None).select_columns(list({"prompt", "solution"}.intersection(data.column_names)))[:]
-        prompts = list(map(as_text, rows.get("prompt") or [""] * len(data)))
+        prompts = list(map(prompt_text, rows.get("prompt") or [""] * len(data)))
         solutions = list(map(str, rows["solution"])) if "solution" in rows else None
         HELD_OUT.write(run, about | {"prompts": prompts, "solutions": solutions, "stages": self._stages})
 
     def _typical(self, rollouts: Rollouts) -> list[str]:
         """For each problem, the response whose reward is nearest to its mean."""
-        rewards = rollouts.correctness
-        nearest = (rewards - rewards.nanmean(dim=1, keepdim=True)).abs().nan_to_num(math.inf).argmin(dim=1).tolist()
+        nearest = (rollouts.correctness - rollouts.mean_rewards[:, None]).abs().nan_to_num(math.inf).argmin(dim=1)
         return [self.response_text(group[index]) for group, index in zip(rollouts.episodes, nearest, strict=True)]

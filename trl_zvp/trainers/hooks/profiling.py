@@ -8,6 +8,8 @@ import torch
 from transformers import TrainerCallback
 from trl import GRPOTrainer
 
+from trl_zvp.patching import patched
+
 
 class ScriptedBatch(NamedTuple):
     """A rollout batch as plain lists. A row of `rewards` has a value for each function, or one for all."""
@@ -64,16 +66,15 @@ class StepProfiler(TrainerCallback):
 
     def _sampled(self, prompts: list[object]) -> tuple[Any, ...]:
         trainer = self._trainer
-        engine = trainer.vllm_generation if trainer.use_vllm else trainer.generation_config
-        name = "max_completion_length" if trainer.use_vllm else "max_new_tokens"
-        limit = getattr(engine, name)
-        setattr(engine, name, 2 if self.script else limit)
-        generated = self._sample(prompts)
-        setattr(engine, name, limit)
         if self.script:
+            engine = trainer.vllm_generation if trainer.use_vllm else trainer.generation_config
+            name = "max_completion_length" if trainer.use_vllm else "max_new_tokens"
+            with patched(engine, **{name: 2}):
+                generated = self._sample(prompts)
             self.batch = self.script(generated[0])
             generated = self._swapped(generated)
         else:
+            generated = self._sample(prompts)
             self.batch = ScriptedBatch(generated[0], generated[1], [], generated[2])
         self._lap("sampling")
         self._announce("update")

@@ -13,11 +13,13 @@ from transformers import TrainerState
 from trl_zvp import defaults
 from trl_zvp.errors import InputError
 from trl_zvp.patching import patched
-from trl_zvp.store.files import ROLLOUT_STATE, rollout_state
+from trl_zvp.store import upgrades
+from trl_zvp.store.files import CLOCK, ROLLOUT_STATE
 from trl_zvp.store.fingerprint import departure
 from trl_zvp.store.record import trainer_record
 from trl_zvp.store.saved_models import weights_folder
 from trl_zvp.store.setup import read_setup
+from trl_zvp.store.upgrades import EARLIER_DEFAULTS
 from trl_zvp.trainers.hooks.held_out import HeldOutHooks
 
 
@@ -57,7 +59,7 @@ class ResumingHooks(HeldOutHooks):
             state["micro_steps"] = self._step
             state["seconds"], state["update_seconds"] = self.budget.seconds, self.budget.update_seconds
             state["max_hours"] = self.args.max_hours
-            state["settings"] = {name: getattr(self.args, name) for name in defaults.EARLIER}
+            state["settings"] = {name: getattr(self.args, name) for name in EARLIER_DEFAULTS}
             ROLLOUT_STATE.write(Path(output_dir), state)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
@@ -65,7 +67,7 @@ class ResumingHooks(HeldOutHooks):
         if checkpoint is None:
             return
         folder = Path(checkpoint)
-        state = rollout_state(folder)
+        state = upgrades.with_clock(ROLLOUT_STATE.get(folder), CLOCK.get(folder))
         self.tracker.restore(state, self.state.global_step)
         self.budget.restart(state.get("seconds", 0.0), state["update_seconds"])
         more_hours = (self.args.max_hours or 0) > (state.get("max_hours") or math.inf)
@@ -75,7 +77,7 @@ class ResumingHooks(HeldOutHooks):
         self._find_best_checkpoint(folder.parent)
         self.weights_changed()
 
-        stored = None if self.is_sharded else read_setup(checkpoint).get("behaviour")
+        stored = None if self.is_sharded else read_setup(checkpoint).get("fingerprint")
         with self.accelerator.autocast():
             how = departure(self.model, stored)
         if how:

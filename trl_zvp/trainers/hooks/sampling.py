@@ -31,18 +31,19 @@ from trl_zvp.trainers.hooks.replay import take_row
 Example = dict[str, object]  # a row of a data set
 Examples = list[Example]
 _Grade = Callable[[Examples, list[Prompt], list[Prompt], Tokens], torch.Tensor]
+_LAUNCHERS_VARIABLES = r"(LOCAL_)?(RANK|WORLD_SIZE)$|ACCELERATE_"
 _LOOPS: dict[int, asyncio.AbstractEventLoop] = {}  # by process
 
 
 @contextmanager
-def by_itself() -> Iterator[None]:
-    """A trainer built within this is one process of its own, and leaves the global state of any other as it was."""
+def second_trainer(by_itself: bool) -> Iterator[None]:
+    """A trainer built within this leaves the global state of any other as it was. `by_itself`, it is one process."""
     with ExitStack() as stack:
         for state in (AcceleratorState, PartialState, GradientState):
-            stack.enter_context(patch.dict(state._shared_state, clear=True))
-        stack.enter_context(patch.dict(os.environ))
-        for name in filter(re.compile(r"(LOCAL_)?(RANK|WORLD_SIZE)$|ACCELERATE_").match, list(os.environ)):
-            del os.environ[name]
+            stack.enter_context(patch.dict(state._shared_state, clear=by_itself))
+        if by_itself:
+            own = {name: x for name, x in os.environ.items() if not re.match(_LAUNCHERS_VARIABLES, name)}
+            stack.enter_context(patch.dict(os.environ, own, clear=True))
         yield
 
 
@@ -106,20 +107,17 @@ class SamplingHooks(GenerationHooks):
             example.update({k: v[index] if isinstance(v, list) else v for k, v in rest[-3].items() if v != []})
         named = zip(self.reward_funcs, self.reward_func_names, strict=True)
         functions = [f if isinstance(f, torch.nn.Module) else checked(f, n, is_async_callable(f)) for f, n in named]
+        examples = self._noting_open_thoughts(examples, prompt_ids, responses)
         with patched(self, reward_funcs=functions):
-            rewards = grade(
-                self._noting_open_thoughts(examples, prompt_ids, responses), prompts, completions, responses
-            )
+            rewards = grade(examples, prompts, completions, responses)
         cells = {name: values for name, values in self._pending_extra_logs.items() if len(values) == len(prompts)}
-        episodes = [
-            Episode(prompt_ids[i], responses[i], masks and masks[i], completions[i], {n: cells[n][i] for n in cells})
-            for i in range(len(prompts))
-        ]
-        if whole:
-            episodes = [
-                episode._replace(prompt=prompts[i], rest=tuple(take_row(value, i) for value in rest))
-                for i, episode in enumerate(episodes)
-            ]
+        episodes = []
+        for i, prompt in enumerate(prompts):
+            logged = {name: values[i] for name, values in cells.items()}
+            episode = Episode(prompt_ids[i], responses[i], masks and masks[i], completions[i], logged)
+            if whole:
+                episode = episode._replace(prompt=prompt, rest=tuple(take_row(value, i) for value in rest))
+            episodes.append(episode)
         # A group may span processes. TRL has gathered the rewards.
         episodes, size = gather_object(episodes), self.group_size
         endings = {*self.end_tokens, self._tokenizer.pad_token_id}

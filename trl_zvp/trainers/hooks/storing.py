@@ -1,6 +1,5 @@
 """What a trainer leaves for others: checkpoints, the run's records, the model card and the upload."""
 
-import warnings
 from collections.abc import Sized
 from concurrent.futures import Future
 from dataclasses import asdict, replace
@@ -18,22 +17,22 @@ from trl import GRPOTrainer, is_conversational
 
 from trl_zvp.choices import Method
 from trl_zvp.config import LENGTH
+from trl_zvp.data.overlap import data_digest
 from trl_zvp.data.templates import infer_template
-from trl_zvp.errors import ZVPWarning
+from trl_zvp.errors import warn
 from trl_zvp.patching import patched
 from trl_zvp.publishing import card, contents, hub, scores, usage
 from trl_zvp.redaction import without_secrets
-from trl_zvp.store.files import CARD, RUN, TASK, TEMPLATE
+from trl_zvp.store import upgrades
+from trl_zvp.store.files import CARD, RUN
 from trl_zvp.store.fingerprint import Fingerprint, fingerprint_of
 from trl_zvp.store.folders import drafting, naming_a_full_disk
 from trl_zvp.store.loading import architecture_name
 from trl_zvp.store.record import RunRecord
-from trl_zvp.store.sampling import Sampling
 from trl_zvp.store.saved_models import weights_digest
 from trl_zvp.store.setup import Setup, write_setup
 from trl_zvp.task import SETTINGS, Code, Task
-from trl_zvp.trainers.base_model import Base
-from trl_zvp.trainers.description import data_digest, training_record
+from trl_zvp.trainers.base_model import AdapterBase
 from trl_zvp.trainers.hooks.resuming import ResumingHooks
 
 
@@ -60,25 +59,24 @@ class StoringHooks(ResumingHooks):
         return Task(self.code, settings, infer_template(data), data=name, is_chat=is_chat, columns=data.column_names)
 
     @cached_property
-    def base(self) -> Base | None:
+    def base(self) -> AdapterBase | None:
         return self.find_base()
 
-    def find_base(self) -> Base | None:
+    def find_base(self) -> AdapterBase | None:
         """Where an adapter's base model can be loaded from."""
         if not is_peft_model(self.model) or not self.args.should_save:
             return None
-        return Base.of(self.model, (self.args.model_init_kwargs or {}).get("revision"))
+        return AdapterBase.of(self.model, self.model_revision)
 
     @property
     def trained_task(self) -> Task:
         """With what only the trainer knows: the end tokens, the rewards seen, and weights that a callback changed."""
         weights = [float(f"{weight:.7g}") for weight in self.reward_weights.tolist()]
-        stops = (self.args.generation_kwargs or {}).get("stop")
         return replace(
             self.task,
             settings=self.task.settings | {"reward_weights": weights},
             end_tokens=self.end_tokens,
-            stop_strings=[stops] if isinstance(stops, str) else stops,
+            stop_strings=self.stop_strings or None,
             rewards_seen=self.classifier.seen,
         )
 
@@ -95,12 +93,7 @@ class StoringHooks(ResumingHooks):
             **self.args.defining_settings(self.choices),
         }
         weights = (name and weights_digest(name)) or name
-        return training_record(settings, self.task, self.choices, self.train_dataset, weights)
-
-    @cached_property
-    def _held_out_digests(self) -> list[str | None]:
-        sets = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
-        return [data_digest(data) for data in sets]
+        return self.task.training_record(settings, self.choices, self.train_dataset, weights)
 
     @property
     def _update(self) -> int:
@@ -118,14 +111,14 @@ class StoringHooks(ResumingHooks):
         # A finished run that is resumed trains on nothing, and keeps the record that it has.
         if not self.args.should_save or (RUN.exists(run) and not self.tracker.has_sampled):
             return
-        earlier = RUN.read(run).get("alarms", {}) if self.tracker.is_resumed and RUN.exists(run) else {}
+        earlier = RUN.get(run).get("alarms", {}) if self.tracker.is_resumed else {}
         length = {name: getattr(self.args, name) for name in LENGTH}
         content = {
             "method": self.choices.name,
             "settings": without_secrets(self.args.settings_of(self.choices)),
             "record": (self.run_record | RunRecord(length)).as_json(),
-            "held_out": self._held_out_digests,
-            "sampling": asdict(Sampling.of(vars(self.args))),
+            "held_out": [data_digest(data) for data in self.held_out_sets],
+            "sampling": asdict(self.args.sampling),
             "alarms": self.tracker.alarms.fired | earlier,
             "samples": self.token_samples(),
         }
@@ -143,7 +136,7 @@ class StoringHooks(ResumingHooks):
             quantization=self.model.config.to_dict()["quantization_config"] if is_quantised else None,
             adapter=None if adapter == "default" else adapter,
             base=self.base.record(self.model) if self.base else None,
-            sampling=asdict(Sampling.of(vars(self.args))) | {"use_vllm": self.use_vllm},
+            sampling=asdict(self.args.sampling) | {"use_vllm": self.use_vllm},
             task=task,
             local=local,
         )
@@ -161,8 +154,7 @@ class StoringHooks(ResumingHooks):
             with self.accelerator.autocast():
                 return fingerprint_of(self.model, self.text_tokenizer)
         except Exception as error:  # the weights matter more than this check on them
-            message = f"The model is saved without a fingerprint, so loading it can't be checked: {error!r:.200}"
-            warnings.warn(message, ZVPWarning, stacklevel=2)
+            warn(f"The model is saved without a fingerprint, so loading it can't be checked: {error!r:.200}")
             return None
 
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Tensor] | None = None) -> None:
@@ -174,14 +166,13 @@ class StoringHooks(ResumingHooks):
             place = run if folder.parent == run else folder  # checkpoints share one base
             keep_in = place if self.args.keep_base_model else None
             setup["base"], setup["local"]["base"] = self.base.pin(self.model, keep_in)
-        setup["behaviour"] = self._fingerprint()
+        setup["fingerprint"] = self._fingerprint()
         with drafting(folder) as draft, patched(self, args=contents.storable_arguments(self.args)):
             write_setup(draft, setup)
             super()._save(str(draft), state_dict)
             if (folder / "README.md").exists():  # PEFT writes a blank card
                 (draft / "README.md").unlink(missing_ok=True)
-        for replaced in (TEMPLATE, TASK):
-            (folder / replaced.name).unlink(missing_ok=True)
+        upgrades.remove_replaced_files(folder)
 
     def _save_checkpoint(self, model: nn.Module, trial: object) -> None:
         with naming_a_full_disk(Path(self.args.output_dir)):
@@ -189,12 +180,12 @@ class StoringHooks(ResumingHooks):
             super()._save_checkpoint(model, trial)
 
     def _logged_scores(self) -> list[scores.Score]:
-        return scores.logged(self.state.log_history, self._update, Sampling.of(vars(self.args)))
+        return scores.logged(self.state.log_history, self._update, str(self.args.sampling))
 
     @cached_property
     def _licence(self) -> dict[str, object]:
         name = self.model.config.name_or_path
-        return card.licence_of(name, (self.args.model_init_kwargs or {}).get("revision")) if name else {}
+        return card.licence_of(name, self.model_revision) if name else {}
 
     def _facts(self) -> dict[str, str]:
         task, data = self.trained_task.record()[0], self.train_dataset
@@ -217,12 +208,12 @@ class StoringHooks(ResumingHooks):
         if not self.is_world_process_zero():
             return
         if card.is_foreign(run):
-            warnings.warn(f"{run / 'README.md'} is your own, so no model card replaces it.", ZVPWarning, stacklevel=2)
+            warn(f"{run / 'README.md'} is your own, so no model card replaces it.")
             return
         super().create_model_card(*args, **kwargs)
         model_card = ModelCard.load(run / "README.md")
         card.add_training(model_card, self._facts(), self._name, without_secrets(self.args.settings_of(self.choices)))
-        card.set_licence(model_card, self._licence)
+        vars(model_card.data).update(self._licence)
         usage.describe_use(model_card, self._setup(), self.text_tokenizer.bos_token)
         if self.base and self.base.in_memory:
             model_card.data["base_model"] = None

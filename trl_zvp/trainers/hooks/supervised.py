@@ -2,23 +2,21 @@
 
 import sys
 import time
-from contextlib import ExitStack
 from pathlib import Path
-from unittest.mock import patch
 
 import torch
-from accelerate.state import AcceleratorState, GradientState, PartialState
 from accelerate.utils import broadcast_object_list, is_peft_model, set_seed
 from datasets import Dataset
 from peft import get_peft_model_state_dict, set_peft_model_state_dict
 from trl import is_conversational
 
 from trl_zvp.data.columns import worked_responses
-from trl_zvp.data.images import IMAGE_COLUMNS
+from trl_zvp.data.images import has_images
 from trl_zvp.data.overlap import problem_keys
 from trl_zvp.errors import InputError
 from trl_zvp.store.loading import end_of_turn_token
 from trl_zvp.trainers import supervised
+from trl_zvp.trainers.hooks.sampling import second_trainer
 from trl_zvp.trainers.hooks.storing import StoringHooks
 
 _REFERENCE = "reference.pt"
@@ -47,9 +45,7 @@ class SupervisedHooks(StoringHooks):
 
         self._say(f"Supervised stage: {steps} updates on {len(examples):,} worked responses from {args.sft_column!r}.")
         training_began = time.monotonic()
-        with ExitStack() as stack:  # a second trainer resets these
-            for state in (AcceleratorState, PartialState, GradientState):
-                stack.enter_context(patch.dict(state._shared_state))
+        with second_trainer(by_itself=False):
             supervised.train_supervised(self.model, self.text_tokenizer, examples, args)
         update_seconds = time.monotonic() - training_began
         set_seed(args.seed, device_specific=True)
@@ -59,10 +55,8 @@ class SupervisedHooks(StoringHooks):
         summary: dict[str, float] = {"step": 0, "sft_steps": steps, "sft_examples": len(examples)}
         if start is not None:
             self._stage_metrics = after = self.evaluate()
-            logged = {name: x for log in self.state.log_history[earlier_logs:] for name, x in log.items()}
-            summary |= {
-                f"sft_{name.removeprefix('eval_')}": x for name, x in logged.items() if name.startswith("eval_")
-            }
+            for log in self.state.log_history[earlier_logs:]:
+                summary |= {name.replace("eval", "sft", 1): x for name, x in log.items() if name.startswith("eval_")}
             if args.keep_best and self._is_worse(after, start):
                 self._say("That stage lowered the held-out score, so keep_best goes on from the starting model.")
                 for weight, stored in zip(trained, start_weights, strict=True):
@@ -86,12 +80,11 @@ class SupervisedHooks(StoringHooks):
         data, column, tokenizer = self.train_dataset, self.args.sft_column, self.text_tokenizer
         if self.is_fsdp_enabled or self.is_deepspeed_enabled:
             raise InputError("sft_column can't be used with FSDP or DeepSpeed. Run TRL's SFTTrainer first.")
-        if not isinstance(data, Dataset) or set(IMAGE_COLUMNS) & set(data.column_names) or self.environment_factories:
+        if not isinstance(data, Dataset) or has_images(data) or self.environment_factories:
             raise InputError("sft_column needs prompts of text in a Dataset, and no stream, images or environment.")
 
         texts = worked_responses(data, column)
-        sets = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
-        held_out = {key for each in sets if isinstance(each, Dataset) for key in problem_keys(each)}
+        held_out = {key for each in self.held_out_sets if isinstance(each, Dataset) for key in problem_keys(each)}
         keys = problem_keys(data)
         end = end_of_turn_token(tokenizer) if is_conversational(data[0]) else None
         end = end if end in self.end_tokens else tokenizer.eos_token_id

@@ -130,10 +130,8 @@ class TrainingHooks(SamplingHooks):
             stack.enter_context(patched(self, **once_graded))
             return generated
 
-        with ExitStack() as stack:
-            stack.enter_context(
-                patched(self, _generate=sample, _calculate_rewards=lambda *_: self._flat_rewards(judged[0]))
-            )
+        replaced = patched(self, _generate=sample, _calculate_rewards=lambda *_: self._flat_rewards(judged[0]))
+        with replaced, ExitStack() as stack:
             batch = super()._generate_and_score_completions(inputs)
         return batch, self.tracker.count(judged[0]) if self.model.training else judged[0]
 

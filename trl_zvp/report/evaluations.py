@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from trl_zvp.evaluation.results import estimate, scores_by_problem
-from trl_zvp.method.gains import show
+from trl_zvp.method.gains import show, show_gain
 from trl_zvp.method.scores import Estimate, counting_repeats_once, estimate_difference, estimate_mean
-from trl_zvp.report.groups import other_settings
+from trl_zvp.report.methods import other_settings
 from trl_zvp.report.runs import Run
+from trl_zvp.store.files import Record
 from trl_zvp.store.record import changed
 from trl_zvp.store.sample_log import evaluation_settings
 from trl_zvp.store.sampling import Sampling
@@ -26,22 +27,20 @@ class EvaluationRow(NamedTuple):
     sampling: Sampling
 
     def sentence(self, baseline: str) -> str:
-        kind, unit, points = ("reward", "", "") if self.metric == "Reward" else ("accuracy", "%", " points")
-        text = f"{self.run} scores {show(self.score.mean, kind)}{unit} ({self.metric}, {self.benchmark})."
+        text = f"{self.run} scores {show(self.score.mean, self.metric, unit='%')} ({self.metric}, {self.benchmark})."
         if self.difference is None:
             return f"{text} That is {self.verdict}." if self.verdict else text
-        mean, low, high = (show(value, kind, "+") for value in self.difference)
-        return f"{text} Against {baseline} that is {mean}{points} (95% interval {low} to {high}): {self.verdict}."
+        return f"{text} Against {baseline} that is {show_gain(self.difference, self.metric)}: {self.verdict}."
 
 
 class _Entry(NamedTuple):
     run: Run
-    results: dict[str, Any]
+    results: Record
     names: list[str]  # of benchmarks
     is_start: bool = False  # whether it scored the model that a run started from
 
     @property
-    def details(self) -> list[dict[str, Any]]:
+    def details(self) -> list[Record]:
         return [self.results["details"][name] for name in self.names]
 
     @property
@@ -60,31 +59,31 @@ class _Entry(NamedTuple):
         at = "" if update is None else f" (update {update})"
         return self.run.name + (at if self.run.is_current(self.results) else f" ({model.name})")
 
-    def scores(self, metric: str) -> list[list[float]]:
-        return [scores_by_problem(details, self.results["settings"]["num_samples"])[metric] for details in self.details]
+    @property
+    def sampling(self) -> Sampling:
+        return Sampling.of(self.results["settings"])
 
-    def basis(self, metric: str) -> dict[str, Any]:
-        problems = [[d["digest"], len(scores)] for d, scores in zip(self.details, self.scores(metric), strict=True)]
-        return evaluation_settings(self.results) | {"problems": problems, "metric": metric == "reward"}
+    def metric(self, kind: str) -> str:
+        return kind if kind == "reward" else f"{kind}@{self.sampling.num_samples}"
+
+    def scores(self, kind: str) -> list[list[float]]:
+        return [scores_by_problem(details, self.sampling.num_samples)[self.metric(kind)] for details in self.details]
+
+    def basis(self, kind: str) -> Record:
+        problems = [[d["digest"], len(scores)] for d, scores in zip(self.details, self.scores(kind), strict=True)]
+        return evaluation_settings(self.results) | {"problems": problems}
 
 
-def compare(runs: list[Run]) -> list[EvaluationRow]:
+def evaluation_rows(runs: list[Run]) -> list[EvaluationRow]:
     """The rows of the evaluation table. The baseline is the starting model, or else GRPO, or else the first."""
     starts = {name for run in runs if run.logs and run.model for name in (run.model, str(Path(run.model).resolve()))}
     entries, known = [], []
     for run, results in [(each, results) for each in runs for results in each.evaluations]:
-        is_start = results["settings"]["model"] in starts or results in run.start_evaluations
+        is_start = results["settings"]["model"] in starts or results == run.start_evaluation
         if not (is_start and results in known):  # each run may hold the same evaluation of it
             entries.append(_Entry(run, results, sorted(results["details"]), is_start))
         known.append(results)
-    entries.sort(
-        key=lambda e: (
-            not e.is_start,
-            e.is_stale,
-            e.run.method != "grpo",
-            not e.run.is_current(e.results),
-        )
-    )
+    entries.sort(key=lambda e: (not e.is_start, e.is_stale, e.run.method != "grpo", not e.run.is_current(e.results)))
     rows: list[EvaluationRow] = []
     for benchmark in dict.fromkeys(name for entry in entries for name in entry.results["details"]):
         rows += _rows(benchmark, [entry._replace(names=[benchmark]) for entry in entries if benchmark in entry.names])
@@ -93,35 +92,22 @@ def compare(runs: list[Run]) -> list[EvaluationRow]:
 
 def _rows(title: str, entries: list[_Entry]) -> Iterator[EvaluationRow]:
     for kind in ("acc", "pass", "reward"):
-        metrics = [kind if kind == "reward" else f"{kind}@{e.results['settings']['num_samples']}" for e in entries]
-        alike = [
-            (entry, metric) for entry, metric in zip(entries, metrics, strict=True) if metric in entry.results["mean"]
-        ]
-        for index, (entry, metric) in enumerate(alike):
-            baseline, baseline_metric = alike[0]
-            mismatch = changed(entry.basis(metric), baseline.basis(baseline_metric))
-            difference = None
+        alike = [entry for entry in entries if entry.metric(kind) in entry.results["mean"]]
+        for entry in alike:
+            metric, baseline, difference = entry.metric(kind), alike[0], None
             if entry.is_stale:
                 verdict = "out of date: evaluate the run again, with another output_dir"
-            elif mismatch:
+            elif mismatch := changed(entry.basis(kind), baseline.basis(kind)):
                 verdict = f"not comparable: other {', '.join(mismatch)}"
-            elif not index:
-                verdict = "baseline" if sum(not other.is_stale for other, _ in alike) > 1 else ""
+            elif entry is baseline:
+                verdict = "baseline" if sum(not other.is_stale for other in alike) > 1 else ""
             else:
-                pairs = zip(entry.scores(metric), baseline.scores(metric), strict=True)
+                pairs = zip(entry.scores(kind), baseline.scores(kind), strict=True)
                 gaps = [[a - b for a, b in zip(x, y, strict=True)] for x, y in pairs]
                 how = estimate_mean if kind == "reward" else estimate_difference
                 difference = counting_repeats_once(how, gaps, [details.get("distinct") for details in entry.details])
                 verdict = "better" if difference.low > 0 else "worse" if difference.high < 0 else "within noise"
                 if others := other_settings(entry.run, baseline.run):
                     verdict += f", but with other {', '.join(others)}"
-            score = estimate(metric, entry.details, entry.results["settings"]["num_samples"])
-            yield EvaluationRow(
-                title,
-                metric.capitalize(),
-                entry.label,
-                score,
-                difference,
-                verdict,
-                Sampling.of(entry.results["settings"]),
-            )
+            score = estimate(metric, entry.details, entry.sampling.num_samples)
+            yield EvaluationRow(title, metric.capitalize(), entry.label, score, difference, verdict, entry.sampling)

@@ -1,16 +1,15 @@
 """Gather the runs that differ only in their seed, and find what else sets them apart."""
 
 import json
-import re
 from collections import Counter
-from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple, cast
 
 from trl_zvp.choices import CHOICES
+from trl_zvp.method.gains import Metric
 from trl_zvp.report.runs import Run
-from trl_zvp.report.verdicts import Comparison, ComparisonPlan, Metric, RunScore, compare_methods
-from trl_zvp.store.files import PLAN, SCORE
+from trl_zvp.report.verdicts import Comparison, RunScore, compare_methods
+from trl_zvp.store.files import SCORE
 from trl_zvp.store.record import RunRecord
 from trl_zvp.store.sample_log import evaluation_settings
 from trl_zvp.store.sampling import Sampling
@@ -20,12 +19,7 @@ _OF_METHODS = ("seed", "method", "the advantage rule", *CHOICES, *_PREFIXES)
 _SAMPLING = ("temperature", "max_completion_length")
 
 
-@dataclass
-class Group:
-    """One method with one set of settings."""
-
-    label: str
-    runs: list[Run]
+Methods = dict[str, list[Run]]  # by label, the runs of one method with one set of settings
 
 
 class _Measured(NamedTuple):
@@ -40,58 +34,50 @@ def other_settings(run: Run, baseline: Run) -> dict[str, str]:
     return {name: f"{name} {own[name]}, not {other[name]}" if name in own else name for name in names}
 
 
-def group_runs(runs: list[Run]) -> list[Group]:
+def by_method(runs: list[Run]) -> Methods:
     """The baseline comes first: that of `compare`, or else GRPO, or else the first."""
     gathered: dict[str, list[Run]] = {}
-    for run in runs:
+    for run in (run for run in runs if run.logs or "label" in run.score):
+        key = str(run.folder)
         if "label" in run.score:
             key = f"{run.folder.parent}/{run.score['label']}"
-        elif run.logs and run.seed is not None:
+        elif run.seed is not None:
             key = json.dumps(run.record.without("seed").as_json(), sort_keys=True)
-        elif run.logs:
-            key = str(run.folder)
-        else:
-            continue
         # The same seed again is a repeat, and no further evidence.
         while any(run.seed == other.seed for other in gathered.get(key, ())):
             key += "'"
         gathered.setdefault(key, []).append(run)
-    groups = [Group(_label(members), members) for members in gathered.values()]
-    labels = Counter(group.label for group in groups)
-    for group in groups:
-        if labels[group.label] > 1:
-            group.label += f" ({group.runs[0].name})"
-    return sorted(groups, key=_rank)
+    counts, methods = Counter(map(_label, gathered.values())), {}
+    for seeds in sorted(gathered.values(), key=_rank):
+        label = _label(seeds)
+        methods[label if counts[label] == 1 else f"{label} ({seeds[0].name})"] = seeds
+    return methods
 
 
 def _label(runs: list[Run]) -> str:
     return runs[0].score.get("label") or str(runs[0].method if len(runs) > 1 else runs[0].name)
 
 
-def _rank(group: Group) -> int:
-    run = group.runs[0]
-    if "label" in run.score and PLAN.exists(run.folder.parent):
-        return PLAN.read(run.folder.parent)["methods"].index(run.score["label"]) - 1000
-    return run.method != "grpo"
+def _rank(runs: list[Run]) -> tuple[bool, int]:
+    run = runs[0]
+    return not run.plan, run.plan["methods"].index(run.score["label"]) if run.plan else run.method != "grpo"
 
 
-def verdicts(groups: list[Group]) -> Comparison | None:
+def verdicts(methods: Methods) -> Comparison | None:
     """As `compare` gives them, from the first kind of score that the baseline and another method share."""
+    first = next(iter(methods.values()), [])
     for kind, measure in _MEASURES.items():
-        found = {g.label: {r.seed: m for r in g.runs if r.seed is not None and (m := measure(r))} for g in groups}
-        if not groups or not (baseline := list(found[groups[0].label].values())):
+        if (baseline := next(filter(None, map(measure, first)), None)) is None:
             continue
-        scores = {}
-        for label, seeds in found.items():
-            if alike := {seed: score for seed, (basis, score) in seeds.items() if basis == baseline[0].basis}:
-                scores[label] = alike
+        scores: dict[str, dict[int, RunScore]] = {}
+        for label, runs in methods.items():
+            for run in runs:
+                if run.seed is not None and (found := measure(run)) and found.basis == baseline.basis:
+                    scores.setdefault(label, {})[run.seed] = found.score
         if kind == "compare":
-            start = groups[0].runs[0].folder.parent / "start"
-            plan = PLAN.read(start.parent) if PLAN.exists(start.parent) else {}
-            plan = plan if scores.keys() <= set(plan.get("methods", ())) else {}  # runs of several comparisons
-            start_score = cast(RunScore, SCORE.read(start)) if SCORE.exists(start) else None
-            return compare_methods(scores, start_score, cast(ComparisonPlan, plan)) | {"source": kind}
-        if len(scores) > 1:
+            plan = first[0].plan if scores.keys() <= set(first[0].plan.get("methods", ())) else {}  # or of several
+            return compare_methods(scores, SCORE.get(first[0].folder.parent / "start"), plan) | {"source": kind}
+        if len(scores) > 1 and first[0].seed is not None:
             return compare_methods(scores) | {"source": kind}
     return None
 
@@ -99,10 +85,8 @@ def verdicts(groups: list[Group]) -> Comparison | None:
 def _from_compare(run: Run) -> _Measured | None:
     if "label" not in run.score:
         return None
-    plan = RunRecord.from_json(
-        PLAN.read(run.folder.parent).get("description", {}) if PLAN.exists(run.folder.parent) else {}
-    )
-    known = plan.settings | plan.inputs | plan.released_code | plan.code
+    record = RunRecord.from_json(run.plan.get("description", {}))
+    known = record.settings | record.inputs | record.released_code | record.code
     return _Measured([known.get(name) for name in ("the held-out data", "the reward code", *_SAMPLING)], run.score)
 
 
@@ -119,16 +103,12 @@ def _from_eval(run: Run) -> _Measured | None:
 
 
 def _from_logs(run: Run) -> _Measured | None:
-    if not (logged := {name: value for name, value in run.held_out().items() if re.search(r"acc@\d+$", name)}):
+    if not (logged := [score for score in run.held_out() if not score.metric.startswith("pass")]):
         return None
-    graded = [value for name, value in run.held_out().items() if name.endswith("mean_reward")]
-    score: RunScore = {
-        "accuracy": None if graded else fmean(logged.values()),
-        "reward": fmean(graded or logged.values()),
-    }
-    score["sampling"] = str(Sampling.of(run.notes["sampling"])) if "sampling" in run.notes else ""
+    mean, is_graded = fmean(score.value for score in logged), any(score.metric == "reward" for score in logged)
+    score = RunScore(accuracy=None if is_graded else mean, reward=mean, sampling=logged[0].sampling)
     sampling = [run.record.settings.get(name) for name in _SAMPLING]
-    return _Measured([sorted(logged), run.notes.get("held_out"), sampling], score | _costs(run))
+    return _Measured([sorted(each.data for each in logged), run.notes.get("held_out"), sampling], score | _costs(run))
 
 
 _MEASURES = {"compare": _from_compare, "eval": _from_eval, "logs": _from_logs}
