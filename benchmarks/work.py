@@ -17,7 +17,7 @@ from benchmarks.memory import GIB, Memory
 from trl_zvp import ZVPConfig, ZVPTrainer
 from trl_zvp.generation.cache import CacheBudget
 from trl_zvp.heads.micro_batches import ResponseSize
-from trl_zvp.recipe import read_config
+from trl_zvp.recipe_file import read_config
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 SHAPES = {

@@ -10,7 +10,7 @@ import yaml
 from tests.support import ROOT, TOKENIZER, settings
 from trl_zvp import ZVPConfig, load_problems, math_reward
 
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "benchmarks" / "README.md"])
 
 
 def parts(page):
@@ -22,7 +22,7 @@ def examples(page):
     return [code.removeprefix("python") for code in parts(page)[1::2] if code.startswith("python")]
 
 
-@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_the_examples_run(page, tmp_path, monkeypatch, model_dir, started):
     """In the page's order, with a tiny model in place of any from the Hub, and one short update in place of many."""
     monkeypatch.chdir(tmp_path)
@@ -40,7 +40,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch, model_dir, started):
         exec(re.sub(r'(max_completion_length(=|": ))\d+', r"\g<1>12", code), given)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_each_link_has_its_target(page):
     assert len(parts(page)) % 2 == 1, "a block of code isn't closed"
     for name, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", "".join(parts(page)[::2])):

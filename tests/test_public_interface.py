@@ -31,7 +31,7 @@ publishing
 trainers
 evaluation
 report
-recipe recipe_keys
+recipe recipe_file recipe_keys
 commands
 cli __main__ __init__
 """

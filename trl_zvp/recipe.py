@@ -1,10 +1,10 @@
 """The settings of a task and its training, from a YAML file and flags."""
 
 import argparse
+import functools
 import json
 import logging
 import os
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -12,7 +12,6 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple, cast, get_type_hints
 
 import torch
-import yaml
 from trl import ModelConfig, TrlParser
 
 from trl_zvp import recipe_keys
@@ -21,12 +20,12 @@ from trl_zvp.config import GRESOConfig, ZVPConfig, setting
 from trl_zvp.data.templates import resolve_template
 from trl_zvp.errors import InputError, require_choice, require_count
 from trl_zvp.precision import emulates_bf16, in_place_of_bf16
+from trl_zvp.recipe_file import read_config
+from trl_zvp.store.files import Record
 from trl_zvp.store.loading import SavedModel
 from trl_zvp.store.upgrades import RECIPE_VERSION
 
 logger = logging.getLogger(__name__)
-
-_LARGEST, _DEEPEST = 1_000_000, 30  # a recipe's characters with its aliases written out, and its levels
 
 
 @dataclass
@@ -108,6 +107,9 @@ class Recipe(NamedTuple):
     model: ModelArguments
 
 
+_PARTS = (TaskArguments, RunConfig, ModelConfig)
+
+
 def parse_recipe(
     argv: Sequence[str],
     prog: str = "trl-zvp train",
@@ -121,25 +123,13 @@ def parse_recipe(
     finder = argparse.ArgumentParser(prog=prog, add_help=False, allow_abbrev=False)
     finder.add_argument("--config", metavar="FILE.yaml", help="Settings by the names below. Flags override them.")
     found, flags = finder.parse_known_args(argv)
-    kinds = (TaskArguments, RunConfig, ModelConfig)
-    hints: dict[str, object] = {}
-    for kind in kinds:
-        hints |= {name: hint for name, hint in get_type_hints(kind).items() if name in kind.__dataclass_fields__}
-    parser = TrlParser(kinds, prog=prog, usage=f"{prog} [--config FILE.yaml] [--SETTING VALUE ...]")
     values, faults = read_config(Path(found.config)) if found.config else {}, []
     environment = values.pop("env", {})
     if not isinstance(environment, dict):
         faults.append("env must hold lines of the form `NAME: value`. Give it some, or delete the line.")
-    values = recipe_keys.translate(values, hints, faults)
-    overrides = recipe_keys.translate(overrides or {}, hints, faults)
-    parser.set_defaults_with_config(**values)
-    flags = [_renamed(flag) for flag in flags]
-    parsed, rest = parser.parse_known_args(flags)
-    blank = argparse.Namespace(**dict.fromkeys(vars(parsed), ...))  # argparse gives no default to a name that exists
-    flagged = {name for name, value in vars(parser.parse_known_args(flags, blank)[0]).items() if value is not ...}
-    unknown = [flag.lstrip("-").partition("=")[0] for flag in rest if flag.startswith("--")] or rest
-    faults += [recipe_keys.unknown(name, hints) for name in unknown]
-    settings = vars(parsed) | overrides
+    values, overrides = (recipe_keys.translate(each, _hints(), faults) for each in (values, overrides or {}))
+    parsed, flagged = _parse_flags(flags, values, prog, faults)
+    settings: Record = parsed | overrides
     given = frozenset({*values, *flagged, *overrides})
     if (settings["reward_model_name_or_path"] or settings["environment_factory"]) and "reward_funcs" not in given:
         settings["reward_funcs"] = []
@@ -153,7 +143,7 @@ def parse_recipe(
     insists_on_bf16 = "bf16" in flagged and settings["bf16"] and torch.accelerator.is_available()
     if training and not settings["use_cpu"] and not insists_on_bf16:
         settings |= _precision_for_device(settings)
-    task, args, model = ({f.name: settings[f.name] for f in fields(kind) if f.init} for kind in kinds)
+    task, args, model = ({f.name: settings[f.name] for f in fields(kind) if f.init} for kind in _PARTS)
     try:
         config = RunConfig(**args) if training else cast(RunConfig, SimpleNamespace(**args))
         recipe = Recipe(TaskArguments(**task), config, ModelArguments(**model))
@@ -161,6 +151,28 @@ def parse_recipe(
         raise InputError(str(error)) from error
     recipe.model.given = given
     return recipe
+
+
+@functools.cache
+def _hints() -> dict[str, object]:
+    """The type of every setting."""
+    hints: dict[str, object] = {}
+    for kind in _PARTS:
+        hints |= {name: hint for name, hint in get_type_hints(kind).items() if name in kind.__dataclass_fields__}
+    return hints
+
+
+def _parse_flags(flags: list[str], values: Record, prog: str, faults: list[str]) -> tuple[Record, set[str]]:
+    """Every setting, with the flags on top of the file's `values`, and the names that the flags gave."""
+    parser = TrlParser(_PARTS, prog=prog, usage=f"{prog} [--config FILE.yaml] [--SETTING VALUE ...]")
+    parser.set_defaults_with_config(**values)
+    flags = [_renamed(flag) for flag in flags]
+    parsed, rest = parser.parse_known_args(flags)
+    unknown = [flag.lstrip("-").partition("=")[0] for flag in rest if flag.startswith("--")] or rest
+    faults += [recipe_keys.unknown(name, vars(parsed)) for name in unknown]
+    blank = argparse.Namespace(**dict.fromkeys(vars(parsed), ...))  # argparse gives no default to a name that exists
+    parser.parse_known_args(flags, blank)
+    return vars(parsed), {name for name, value in vars(blank).items() if value is not ...}
 
 
 def as_settings(argv: Sequence[str]) -> dict[str, Any]:
@@ -201,38 +213,3 @@ def _renamed(flag: str) -> str:
         return flag
     logger.warning("Reading %s as %s.", name, recipe_keys.RENAMED[name])
     return f"--{recipe_keys.RENAMED[name]}{equals}{value}"
-
-
-def read_config(path: Path, _seen: tuple[Path, ...] = ()) -> dict[str, Any]:
-    """A YAML file's settings, on top of those of the file that its `extends` names."""
-    if path.resolve() in _seen:
-        raise InputError(f"{path} extends itself.")
-    try:
-        if path.stat().st_size > _LARGEST:
-            raise ValueError(f"it has more than {_LARGEST:,} bytes")
-        text = path.read_bytes()
-        _require_plain(yaml.compose(text, yaml.SafeLoader))
-        values = yaml.safe_load(text)
-    except (OSError, RecursionError, ValueError, yaml.YAMLError) as error:
-        raise InputError(f"Can't read the config file {path}: {error}") from error
-    if not isinstance(values, dict):
-        raise InputError(f"The config file {path} must hold lines of the form `setting: value`.")
-    parent = values.pop("extends", None)
-    return values if parent is None else read_config(path.parent / str(parent), (*_seen, path.resolve())) | values
-
-
-def _require_plain(root: yaml.Node | None) -> None:
-    """PyYAML takes the last of two equal keys in silence, and lets a few aliases stand for billions of values."""
-    waiting, size = [(root, 0)] if root else [], 0
-    while waiting:
-        node, depth = waiting.pop()
-        size += 1 + len(node.value)
-        if size > _LARGEST or depth > _DEEPEST:
-            raise ValueError("it is nested too deeply, or its aliases stand for too many values")
-        if isinstance(node, yaml.MappingNode):
-            keys = Counter(key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode))
-            if twice := [key for key, count in keys.items() if count > 1]:
-                raise ValueError(f"it sets {twice[0]} more than once. Keep one of them")
-            waiting += [(child, depth + 1) for pair in node.value for child in pair]
-        elif isinstance(node, yaml.SequenceNode):
-            waiting += [(child, depth + 1) for child in node.value]

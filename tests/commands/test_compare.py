@@ -14,6 +14,7 @@ from trl_zvp import InputError, compare, write_report
 from trl_zvp.cli import main
 from trl_zvp.commands.compare import job, schedule
 from trl_zvp.commands.compare.methods import folder_name, parse_methods
+from trl_zvp.data.problems import load_problems
 from trl_zvp.method.verdicts import paired_difference
 
 
@@ -182,6 +183,18 @@ def test_a_scripts_score_leaves_out_what_it_trains_on(tmp_path, started):
 
     assert "without 2 problems that are in the training" in compare(build, ["grpo"], 1, tmp_path)["sampling"]
     assert json.loads((tmp_path / "start" / "_score.json").read_text())["by_problem"]["problems"] == [0, 1, 1, 3]
+
+
+def test_a_scripts_benchmarks_get_its_own_template(tmp_path, started, problem_file):
+    def asked_alike(prompts, **_):
+        return [float(prompt.startswith("Q: ")) for prompt in prompts]
+
+    def build(output_dir, **given):
+        extra = {"train_dataset": load_problems(problem_file, template="Q: {problem}"), "reward_funcs": asked_alike}
+        return make_trainer(output_dir, extra=extra, **given)
+
+    (other := tmp_path / "other.csv").write_text("problem,answer\nWhy?,1\n")
+    assert compare(build, ["grpo"], 1, tmp_path / "out", benchmarks=other)["start"] == 1
 
 
 def test_methods_with_settings():

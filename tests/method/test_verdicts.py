@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 
@@ -73,6 +75,11 @@ def test_it_says_first_whether_each_method_beat_the_start():
 def test_it_advises_no_seeds_when_nothing_has_learned():
     said = " ".join(sentences(compare_methods(runs_of([0.3, 0.25, 0.33], [0.31, 0.3, 0.26]), START)))
     assert "more seeds won't help" in said and "--tune" in said and "seeds would resolve" not in said
+
+
+def test_it_says_how_many_seeds_would_decide_once_something_has_learned():
+    said = " ".join(sentences(compare_methods(runs_of([0.5, 0.52, 0.54], [0.51, 0.5, 0.55]), START)))
+    assert re.search(r"m1 against m0: can't tell yet, .* over 3 seeds\. About \d\d seeds would resolve a point", said)
 
 
 def test_the_noise_of_the_starts_one_score_counts():

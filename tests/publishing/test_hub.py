@@ -1,6 +1,7 @@
 """Publishing, through the real Hub client and the stand-in server."""
 
 import re
+import shlex
 import shutil
 from pathlib import Path
 
@@ -209,3 +210,17 @@ def test_scores_leave_the_card_with_their_weights(tmp_path, hub):
     tiny_model(initializer_range=0.1).save_pretrained(tmp_path)
     push_run(tmp_path, "user/model", token=TOKEN)
     assert scores(card_of(hub)) == {} and "acc@4" not in card_of(hub).text
+
+
+def test_each_command_names_one_that_works(tmp_path, hub, model_dir, problem_file, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    command = ["train", *flags("my run", model_dir, problem_file, use_peft=True)]
+    assert main(command) == 0 and main([*command, "--push_to_hub", "--hub_model_id", "user/adapter"]) == 0
+    assert "adapter_model.safetensors" in hub.repos["user/adapter"]  # a finished run is still pushed
+
+    following = next(line for line in capsys.readouterr().err.splitlines() if "trl-zvp export" in line[:20])
+    for _ in ("export", "push"):
+        assert main(shlex.split(following.replace("USER/NAME", "user/model"))[2:]) == 0
+        following = capsys.readouterr().err.splitlines()[-1]
+    assert following == "Next: vllm serve user/model" and "model.safetensors" in hub.repos["user/model"]

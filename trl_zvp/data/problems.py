@@ -79,7 +79,21 @@ class Problems:
         return side_by_side(to_dataset(columns), self.extras)
 
 
-def load_problems(source: str | os.PathLike[str] | Dataset, *, template: Template = "chat", **options: Any) -> Dataset:
+def load_problems(
+    source: str | os.PathLike[str] | Dataset,
+    *,
+    template: Template = "chat",
+    split: str | None = None,
+    config_name: str | None = None,
+    problem_column: str | None = None,
+    answer_column: str | None = None,
+    max_problems: int | None = None,
+    seed: int = 0,
+    deduplicate: bool | None = None,
+    math_answers: bool = True,
+    damaged_latex: str | None = None,
+    options_count_from: int | None = None,
+) -> Dataset:
     """Read problems, and return them with the columns `prompt` and `solution` (the final answer, as text).
 
     Other columns are kept, and so reach reward functions. Raises `InputError` for a source that it can't read.
@@ -101,128 +115,148 @@ def load_problems(source: str | os.PathLike[str] | Dataset, *, template: Templat
         damaged_latex: `"mend"` or `"keep"` LaTeX whose backslash was read as an escape. Unset: that is an error.
         options_count_from: 0 or 1, where an answer is the place of the right option. Unset: the data must show it.
     """
-    return read_problems(source, template=resolve_template(template), **options).with_template(template)
+    return read_problems(
+        source,
+        template=resolve_template(template),
+        split=split,
+        config_name=config_name,
+        problem_column=problem_column,
+        answer_column=answer_column,
+        max_problems=max_problems,
+        seed=seed,
+        deduplicate=deduplicate,
+        math_answers=math_answers,
+        damaged_latex=damaged_latex,
+        options_count_from=options_count_from,
+    ).with_template(template)
 
 
-def read_problems(
-    source: str | os.PathLike[str] | Dataset,
-    *,
-    split: str | None = None,
-    config_name: str | None = None,
-    problem_column: str | None = None,
-    answer_column: str | None = None,
-    max_problems: int | None = None,
-    seed: int = 0,
-    deduplicate: bool | None = None,
-    math_answers: bool = True,
-    damaged_latex: str | None = None,
-    options_count_from: int | None = None,
-    default_splits: Sequence[str] = ("train",),
-    template: Template | None = None,
-    without: Collection[str] = (),
-    whole_rows: bool = False,
-    recipe_version: int | None = None,
-) -> Problems:
-    """`load_problems` up to the template, which may depend on a model that isn't loaded yet.
+@dataclass
+class _Reading:
+    """The arguments of `load_problems`, and those that only the commands give."""
 
-    Without a `split`, the first of `default_splits` that the source has is read, or its only one. Give the `template`
-    where it is known, since the columns that it names count as used, and without `{problem}` none is looked for.
-    Rows with a key in `without` are left out; `whole_rows` is as for `problem_keys`. `recipe_version` 1 takes
-    ambiguous data as it stands, and a chat that is already rendered for any other problem.
-    """
-    require_choice("damaged_latex", damaged_latex, (None, "mend", "keep"))
-    require_choice("options_count_from", options_count_from, (None, 0, 1))
-    if max_problems is not None:
-        require_count("max_problems", max_problems)
-    if recipe_version == 1:
-        damaged_latex, options_count_from = damaged_latex or "keep", options_count_from or 0
-    fields = ["problem"] if template is None or template == "auto" else template_fields(resolve_template(template))
-    own_split, held_out = parse_split(split)
-    name, opened = _open(
-        source, own_split, ["train"] if held_out else default_splits, config_name, problem_column, fields
-    )
+    template: Template | None = None  # the columns that it names count as used; without `{problem}` none is looked for
+    split: str | None = None
+    config_name: str | None = None
+    problem_column: str | None = None
+    answer_column: str | None = None
+    max_problems: int | None = None
+    seed: int = 0
+    deduplicate: bool | None = None
+    math_answers: bool = True
+    damaged_latex: str | None = None
+    options_count_from: int | None = None
+    default_splits: Sequence[str] = ("train",)  # the first that the source has is read, or its only one
+    without: Collection[str] = ()  # the keys of the problems to leave out
+    whole_rows: bool = False  # as for `problem_keys`
+    recipe_version: int | None = None  # 1 takes ambiguous data as it stands, and a rendered chat for any other problem
+
+    def __post_init__(self) -> None:
+        require_choice("damaged_latex", self.damaged_latex, (None, "mend", "keep"))
+        require_choice("options_count_from", self.options_count_from, (None, 0, 1))
+        if self.max_problems is not None:
+            require_count("max_problems", self.max_problems)
+        if self.recipe_version == 1:
+            self.damaged_latex, self.options_count_from = self.damaged_latex or "keep", self.options_count_from or 0
+        self.own_split, self.held_out = parse_split(self.split)
+        self.fields = ["problem"]
+        if self.template is not None and self.template != "auto":
+            self.fields = template_fields(resolve_template(self.template))
+        self.has_problems = "problem" in self.fields or bool(self.problem_column)
+
+
+def read_problems(source: str | os.PathLike[str] | Dataset, **options: Any) -> Problems:
+    """`load_problems` up to the template, which may depend on a model that isn't loaded yet. See `_Reading`."""
+    how = _Reading(**options)
+    name, opened = _open(source, how)
     data = with_images(opened.data, name)
-    if damaged_latex is None and hub_source(name):  # we know that those sets are LaTeX
-        damaged_latex = "mend"
+    damaged_latex = how.damaged_latex or (hub_source(name) and "mend")  # we know that those sets are LaTeX
     if damaged_latex == "mend":
         data = mend_damage(data, name)
-    if deduplicate is None:
-        deduplicate = (hub_source(name) or [name])[0] == ORIGINAL_DAPO
-
-    columns = field_columns(fields, data.column_names, answer_column)
-    placed = [Column(column, data[column][:]) for column in dict.fromkeys(columns.values())]
-    if has_problems := "problem" in fields or bool(problem_column):
-        content = read_content(data, name, problem_column, answer_column, math_answers, placed, options_count_from)
-    elif placed:
-        texts = ["\n\n".join(map(cell_text, cells)) for cells in zip(*(c.cells for c in placed), strict=True)]
-        content = read_placed_content(data, name, answer_column, math_answers, placed, texts)
-    else:
-        raise nothing_to_fill(fields, data.column_names)
+    content, placed = _content(data, name, how)
     if damaged_latex is None:
         refuse_damage(name, [*content.parts, *filter(None, [content.answers])])
-    problems, solutions = content.problems.cells, solutions_of(content, math_answers)
+    problems, solutions = content.problems.cells, solutions_of(content, how.math_answers)
 
-    rows = _filled_rows(data, name, *content.problems)
     asked = [problems, *(column.cells for column in sorted(placed, key=lambda column: column.name))]
-    keys = problem_keys(data, asked=asked)
-    if held_out:
-        rows = held_out_rows(name, {row: keys[row] for row in rows}, held_out)
-    if deduplicate:
-        compared = [keys, *asked, *([solutions] if solutions else [])]
-        firsts = {tuple(str(cells[row]) for cells in compared): row for row in reversed(rows)}
-        rows = sorted(firsts.values())
-    if whole_rows:
-        keys = problem_keys(data, whole_rows=True)
-    rows, left_out = _without(name, rows, keys, without)
+    rows, keys = _distinct_rows(data, name, _filled_rows(data, name, *content.problems), asked, solutions, how)
+    rows, left_out = _without(name, rows, keys, how.without)
     all_keys = {keys[row] for row in rows}
-    if max_problems is not None and max_problems < len(rows):
-        rows = sorted(random.Random(seed).sample(rows, max_problems))
-    if math_answers and content.answers and solutions:
+    if how.max_problems is not None and how.max_problems < len(rows):
+        rows = sorted(random.Random(how.seed).sample(rows, how.max_problems))
+    if how.math_answers and content.answers and solutions:
         if opened.separator == ";":
             refuse_decimal_commas(name, content.answers)
         where = f"{name}, column {content.answers.name!r}"
         report_unreadable(where, {row: solutions[row] for row in rows}, data.column_names)
 
     extras = _keep(data.remove_columns(["solution"] if _is_copied(content, solutions) else []), rows)
-    rendered = _rendered(name, problems, rows) if has_problems and recipe_version != 1 else {}
+    rendered = _rendered(name, problems, rows) if how.has_problems and how.recipe_version != 1 else {}
     kept = [rendered[row] if rendered else _tidy(problems[row], has_images(data)) for row in rows]
     is_joined = content.problems.name not in data.column_names or problems != content.parts[0].cells
-    if has_problems and (is_joined or has_images(data)):
+    if how.has_problems and (is_joined or has_images(data)):
         extras = side_by_side(_make_room(extras, WHOLE_PROBLEM), to_dataset({WHOLE_PROBLEM: kept}))
     return Problems(
         rows,
         kept,
         solutions and [solutions[row] for row in rows],
         extras,
-        split=split if held_out else opened.split,
+        split=how.split if how.held_out else opened.split,
         answer_column=content.answers.name if content.answers else None,
-        has_problems=has_problems,
+        has_problems=how.has_problems,
         is_rendered=bool(rendered),
         keys=all_keys,
         left_out=left_out,
     )
 
 
-def _open(
-    source: str | os.PathLike[str] | Dataset,
-    split: str | None,
-    default_splits: Sequence[str],
-    config_name: str | None,
-    problem_column: str | None,
-    fields: list[str],
-) -> tuple[str, OpenedSource]:
+def _open(source: str | os.PathLike[str] | Dataset, how: _Reading) -> tuple[str, OpenedSource]:
     """What messages call the source, and its rows."""
     if isinstance(source, Dataset):
         name, opened = "The data set", OpenedSource(source.with_format(None))
     elif isinstance(source, str | os.PathLike):
-        name, wanted = os.fspath(source), [] if "problem" in fields else fields
-        wanted = [problem_column] if problem_column else wanted
-        opened = open_source(name, split, default_splits, config_name, wanted)
+        name, wanted = os.fspath(source), [] if "problem" in how.fields else how.fields
+        wanted = [how.problem_column] if how.problem_column else wanted
+        splits = ["train"] if how.held_out else how.default_splits
+        opened = open_source(name, how.own_split, splits, how.config_name, wanted)
     else:
         raise InputError(f"Give a file, a name or a datasets.Dataset, not a {type(source).__name__}.")
     if not len(opened.data):
         raise InputError(f"{name} has no rows. Columns found: {opened.data.column_names}.")
     return name, opened
+
+
+def _content(data: Dataset, source: str, how: _Reading) -> tuple[Content, list[Column]]:
+    """With the columns that the template places in the prompt itself."""
+    columns = field_columns(how.fields, data.column_names, how.answer_column)
+    placed = [Column(column, data[column][:]) for column in dict.fromkeys(columns.values())]
+    if how.has_problems:
+        named = how.problem_column, how.answer_column
+        return read_content(data, source, *named, how.math_answers, placed, how.options_count_from), placed
+    if not placed:
+        raise nothing_to_fill(how.fields, data.column_names)
+    texts = ["\n\n".join(map(cell_text, cells)) for cells in zip(*(column.cells for column in placed), strict=True)]
+    return read_placed_content(data, source, how.answer_column, how.math_answers, placed, texts), placed
+
+
+def _distinct_rows(
+    data: Dataset,
+    source: str,
+    rows: list[int],
+    asked: list[list[object]],
+    solutions: list[object] | None,
+    how: _Reading,
+) -> tuple[list[int], list[str]]:
+    """The rows that are left once problems are held out and repeats are dropped, and the key of every row."""
+    keys = problem_keys(data, asked=asked)
+    if how.held_out:
+        rows = held_out_rows(source, {row: keys[row] for row in rows}, how.held_out)
+    is_original_dapo = (hub_source(source) or [source])[0] == ORIGINAL_DAPO
+    if how.deduplicate or (how.deduplicate is None and is_original_dapo):
+        compared: list[Sequence[object]] = [keys, *asked, *([solutions] if solutions else [])]
+        firsts = {tuple(str(cells[row]) for cells in compared): row for row in reversed(rows)}
+        rows = sorted(firsts.values())
+    return rows, problem_keys(data, whole_rows=True) if how.whole_rows else keys
 
 
 def _without(source: str, rows: list[int], keys: list[str], unwanted: Collection[str]) -> tuple[list[int], int]:

@@ -5,7 +5,7 @@ import gc
 import itertools
 import os
 import zlib
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,6 +24,7 @@ from trl_zvp.evaluation.trained_task import sampling_for, sources_for, task_for
 from trl_zvp.generation.cache import scoring_rows
 from trl_zvp.generation.limits import room_after
 from trl_zvp.generation.vllm import VLLMEngine
+from trl_zvp.heads.micro_batches import chunks
 from trl_zvp.precision import fast_dtype
 from trl_zvp.store.files import EVAL_SETTINGS, RESULTS, Record
 from trl_zvp.store.folders import owning
@@ -60,21 +61,17 @@ def evaluate_model(*args: Any, **options: Any) -> Record:
 def _evaluate(config: EvalConfig) -> Record:
     base_model = os.fspath(config.base_model) if config.base_model else None
     saved = SavedModel(config.model, config.model_revision, config.trust_remote_code, base_model)
-    sampling, trained = sampling_for(config, saved), Task.from_setup(saved.setup)
+    sampling, trained, folder = sampling_for(config, saved), Task.from_setup(saved.setup), config.folder
     sources, reading = sources_for(config, trained)
     task, benchmarks, processor = read_benchmarks(config, sources, reading, task_for(config, trained, sources), saved)
-    has_images = any(each.has_images for each in benchmarks)
+    has_images, context = any(each.has_images for each in benchmarks), context_size(saved.config())
     if has_images and config.use_vllm:
         raise InputError("The data has images, which `eval` doesn't pass to vLLM. Drop --use_vllm.")
     tokenizer = getattr(processor, "tokenizer", processor)
-    context = context_size(saved.config())
     longest = max(_check_lengths(each, task, sampling, tokenizer, context) for each in benchmarks)
-    is_chat = any(not isinstance(each.examples[0]["prompt"], str) for each in benchmarks)
-    end_tokens = saved.end_tokens(tokenizer, is_chat)
-    version = reading.get("recipe_version") or RECIPE_VERSION
-    record = _record(config, saved, task, sampling) | RunRecord({"recipe_version": version})
+    end_tokens = saved.end_tokens(tokenizer, any(not isinstance(b.examples[0]["prompt"], str) for b in benchmarks))
+    record = _record(config, saved, task, sampling, reading.get("recipe_version") or RECIPE_VERSION)
 
-    folder = config.folder
     with owning(folder, ["samples.jsonl", RESULTS.name], mark=EVAL_SETTINGS.name), ExitStack() as stack:
         stack.enter_context(second_trainer(by_itself=True))
         named = by_name(benchmarks, stored_benchmarks(folder))
@@ -87,29 +84,30 @@ def _evaluate(config: EvalConfig) -> Record:
             # The descriptions of tools, and an environment's first words, come on top of a prompt.
             length = longest + sampling.max_completion_length + (8192 if task.is_agent else 0)
             loading["gpu_memory_utilization"] = config.vllm_gpu_memory_utilization
-            engine = VLLMEngine(saved, sampling, loading | {"max_model_len": min(length, context or length)})
-            stack.callback(engine.close)
+            loading["max_model_len"] = min(length, context or length)
+            engine = stack.enter_context(closing(VLLMEngine(saved, sampling, loading)))
         elif todo:
             model = saved.load(**loading)
-            # Rows with images can't be held back when the memory is full.
-            batch_size = 16 if has_images else scoring_rows(model.device)
+            batch_size = 16 if has_images else scoring_rows(model.device)  # rows with images can't be held back
         scorer = build_scorer(saved, model, processor, task, sampling, end_tokens, folder)
         scorer.engine = engine
-        step = max((config.batch_size or batch_size) // sampling.num_samples, 1)
         with tqdm(total=len(problems), initial=len(problems) - len(todo), desc="Evaluating", unit="problem") as bar:
-            for start in range(0, len(todo), step):
-                log.add(_sample(scorer, todo[start : start + step], config.seed))
-                bar.update(len(todo[start : start + step]))
-
-        finished = {name: dict(sorted(groups.items())) for name, groups in log.finished().items()}
-        judged = judged_again(scorer, [group for groups in finished.values() for group in groups.values()])
-        log.rewrite()
-        summary = summarise(finished, judged, log.benchmarks, scorer.classifier.is_right_or_wrong(judged))
-        RESULTS.write(folder, record.as_json() | {"update": saved_update(Path(config.model)), **summary})
+            for batch in chunks(todo, max((config.batch_size or batch_size) // sampling.num_samples, 1)):
+                log.add(_sample(scorer, batch, config.seed))
+                bar.update(len(batch))
+        RESULTS.write(folder, record.as_json() | {"update": saved_update(Path(config.model))} | _scores(scorer, log))
         return RESULTS.read(folder)
 
 
-def _record(config: EvalConfig, saved: SavedModel, task: Task, sampling: Sampling) -> RunRecord:
+def _scores(scorer: SamplingHooks, log: SampleLog) -> Record:
+    """Of every benchmark in the folder that is finished. The samples' verdicts are brought up to date."""
+    finished = {name: dict(sorted(groups.items())) for name, groups in log.finished().items()}
+    judged = judged_again(scorer, [group for groups in finished.values() for group in groups.values()])
+    log.rewrite()
+    return summarise(finished, judged, log.benchmarks, scorer.classifier.is_right_or_wrong(judged))
+
+
+def _record(config: EvalConfig, saved: SavedModel, task: Task, sampling: Sampling, recipe_version: int) -> RunRecord:
     """All that decides the samples."""
     quantization = config.load_in_4bit
     if quantization is None:
@@ -124,6 +122,7 @@ def _record(config: EvalConfig, saved: SavedModel, task: Task, sampling: Samplin
         "base_model": saved.base_model,
         "dtype": config.dtype or ("auto" if has_gpu else "float32"),
         "quantization": quantization or None,
+        "recipe_version": recipe_version,
         "prompt_template": task.template,
         "chat_template_kwargs": task.settings.get("chat_template_kwargs") or {},
         **{name: getattr(config, name) for name in ("model_revision", "chat_template", "seed", "use_vllm")},

@@ -22,7 +22,7 @@ from trl_zvp.redaction import next_command
 
 T = TypeVar("T")
 
-# Of the relative error, by whether anything is in half precision. docs/check.md has the errors of right code.
+# Of the relative error, by whether anything is in half precision. In that, rounding alone moves a gradient far.
 _TOLERANCES = {False: 0.01, True: 0.25}
 # A faster setting must save more than timings vary, and leave room for fragmented memory.
 _MOST_TIME, _MOST_MEMORY = 0.9, 0.9

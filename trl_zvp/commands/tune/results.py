@@ -15,7 +15,8 @@ from trl_zvp.config import LENGTH
 from trl_zvp.method.gains import Gain
 from trl_zvp.publishing import scores
 from trl_zvp.publishing.hub import next_for_model
-from trl_zvp.recipe import as_settings, read_config
+from trl_zvp.recipe import as_settings
+from trl_zvp.recipe_file import read_config
 from trl_zvp.redaction import without_secrets
 from trl_zvp.report.rates import Tuning
 from trl_zvp.report.verdicts import RunScore, listed

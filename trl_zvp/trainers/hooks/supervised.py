@@ -16,13 +16,13 @@ from trl_zvp.data.overlap import problem_keys
 from trl_zvp.errors import InputError
 from trl_zvp.store.loading import end_of_turn_token
 from trl_zvp.trainers import supervised
+from trl_zvp.trainers.hooks.publishing import PublishingHooks
 from trl_zvp.trainers.hooks.sampling import second_trainer
-from trl_zvp.trainers.hooks.storing import StoringHooks
 
 _REFERENCE = "reference.pt"
 
 
-class SupervisedHooks(StoringHooks):
+class SupervisedHooks(PublishingHooks):
     """RL begins with the stage's weights, which become `checkpoint-0`. A run that ends sooner starts anew."""
 
     _stage_logs: tuple[dict[str, float], ...] = ()  # until the Trainer has made the state of this run
