@@ -16,19 +16,23 @@ from tests.reference import reference_change
 from tests.support import (
     MIXED,
     RIGHT,
+    TOKENIZER,
     WRONG,
     Script,
     even_first_token,
     make_trainer,
+    parity,
+    prompts_dataset,
     relative_error,
+    settings,
     step_logs,
     tiny_model,
     weight_change,
     weights,
 )
-from tests.trainers import test_supervised
 from tests.trainers.test_skipping import ADAM, as_if_vllm
-from trl_zvp import DynamicSamplingTrainer, GRESOTrainer, ZVPTrainer, math_reward
+from tests.trainers.test_supervised import HELD_OUT, staged
+from trl_zvp import DynamicSamplingTrainer, GRESOTrainer, ZVPConfig, ZVPTrainer, math_reward, probe_model
 
 HALVES = [1, 1, 0, 0]
 ONE_BY_ONE = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8}
@@ -92,13 +96,28 @@ def logs_with_an_idle_process(folder):
     return step_logs(ours) + step_logs(stock)
 
 
+def after_an_evaluation(folder, how):
+    """The error of an update on a model that was scored before it, by this trainer or by a probe."""
+    script, model = Script(), tiny_model()
+    changes = {"per_device_train_batch_size": 8}
+    expected = reference_change(model, script.groups.values(), changes)
+    if how == "probe":
+        args = ZVPConfig(**settings(folder, **changes))
+        probe_model(model, prompts_dataset(), parity, args, processing_class=TOKENIZER)
+    trainer = make_trainer(folder, script, model=model, **changes)
+    if how == "evaluate":
+        trainer.evaluate(trainer.train_dataset)
+    return relative_error(weight_change(trainer), expected)
+
+
 def after_the_supervised_stage(folder):
-    """The error of one supervised update, and the weights once RL has followed it."""
-    stage = {"held_out": test_supervised.DATA.select([7]), "sft_steps": 1, "sft_learning_rate": 1e-3}
-    error = test_supervised.error_of_first_update(test_supervised.staged(folder, **stage))
-    both = test_supervised.staged(folder, reward=even_first_token, learning_rate=0.1, max_steps=2, beta=0.1, **stage)
-    both.train()
-    return {"error": error, "weights": weights(both.model).tolist(), "norms": [x["grad_norm"] for x in step_logs(both)]}
+    """The weights after the stage alone and after RL. Each process has other worked responses in an update."""
+    data = prompts_dataset(16).add_column("worked", [str(row) for row in range(16)])
+    found = []
+    for rate in (0.0, 0.1):
+        trainer = staged(folder, data, HELD_OUT, even_first_token, sft_steps=1, learning_rate=rate)
+        found.append(weight_change(trainer).tolist())
+    return found
 
 
 def error_under_fsdp2(folder, tied, script=None, **changes):
@@ -159,6 +178,7 @@ def main(folder):
     ]
     measured |= {f"skips, {name}": skipping(folder / "run", name) for name in SKIPS}
     measured["idle logs"] = logs_with_an_idle_process(folder / "run")
+    measured["scored first"] = [after_an_evaluation(folder / "run", how) for how in ("evaluate", "probe")]
     measured["supervised"] = after_the_supervised_stage(folder / "run")
     measured["fsdp2"] = [error_under_fsdp2(folder / "run", tied) for tied in (False, True)]
     measured["fsdp2, skips"] = [

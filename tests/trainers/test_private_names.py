@@ -55,6 +55,7 @@ ATTRIBUTES = {
     "_tag_names": lambda value: "grpo" in value,
 }
 OTHERS = {"_internal_call", "_n_gpu", "_shared_state", "_last_loaded_step", "_iter_named_params"}
+OTHERS |= {"_is_accelerate_prepared"}
 
 
 @pytest.fixture(scope="module")

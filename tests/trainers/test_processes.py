@@ -95,7 +95,12 @@ def test_resume(ranks):
 
 def test_the_supervised_stage_and_then_rl_keep_the_processes_alike(ranks):
     first, second = (rank["supervised"] for rank in ranks)
-    assert first == second and first["error"] < 0.01 and min(first["norms"]) > 0
+    stage, both = first
+    assert first == second and any(stage) and both != stage
+
+
+def test_a_model_that_was_scored_first_still_trains_on_all_processes_rows(ranks):
+    assert max(error for rank in ranks for error in rank["scored first"]) < 1e-3
 
 
 def test_each_process_grades(ranks):

@@ -24,8 +24,9 @@ def staged(folder, data=DATA, held_out=None, reward=says_yes, **changes):
     return make_trainer(folder, extra=extra, **{"sft_column": "worked", "learning_rate": 0.0} | changes)
 
 
-def error_of_first_update(trainer):
-    """With row 7 held out, and a rate of 1e-3. Adam's first update is the sign of the gradient."""
+def test_an_update_matches_a_plain_reference_and_leaves_out_held_out_rows(tmp_path):
+    """At a temperature that is RL's alone. Adam's first update is the sign of the gradient."""
+    trainer = staged(tmp_path, held_out=DATA.select([7]), sft_steps=1, sft_learning_rate=1e-3, temperature=0.5)
     model = copy.deepcopy(tiny_model()).double()
     for row in (0, 2, 4, 5):
         prompt, response = TOKENIZER.encode(DATA[row]["prompt"]), [*TOKENIZER.encode(WORKED[row]), EOS]
@@ -33,13 +34,7 @@ def error_of_first_update(trainer):
         (-log_p[range(len(response)), response].sum()).backward()
     gradient = torch.cat([weight.grad.flatten() for weight in model.parameters()])
     clear = gradient.abs() > 1e-2
-    return relative_error(weight_change(trainer)[clear], -1e-3 * gradient[clear].sign())
-
-
-def test_an_update_matches_a_plain_reference_and_leaves_out_held_out_rows(tmp_path):
-    """At a temperature that is RL's alone."""
-    trainer = staged(tmp_path, held_out=DATA.select([7]), sft_steps=1, sft_learning_rate=1e-3, temperature=0.5)
-    assert error_of_first_update(trainer) < 0.01
+    assert relative_error(weight_change(trainer)[clear], -1e-3 * gradient[clear].sign()) < 0.01
 
 
 def test_rl_goes_on_as_it_would_from_the_saved_stage(tmp_path):

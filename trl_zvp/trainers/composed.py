@@ -154,6 +154,7 @@ class ComposedTrainer(SupervisedHooks):
                     self.run_supervised_stage()
             if self.args.disable_dropout:
                 stack.enter_context(without_dropout(self.model))
+            self.forget_preparation()
             output = super().train(resume_from_checkpoint, *args, **kwargs)
         self.write_run_record()
         self.save_state()

@@ -44,6 +44,7 @@ class SupervisedHooks(PublishingHooks):
         start_weights = [weight.detach().to("cpu", copy=True) for weight in trained] if args.keep_best else []
 
         self._say(f"Supervised stage: {steps} updates on {len(examples):,} worked responses from {args.sft_column!r}.")
+        self.forget_preparation()
         training_began = time.monotonic()
         with second_trainer(by_itself=False):
             supervised.train_supervised(self.model, self.text_tokenizer, examples, args)

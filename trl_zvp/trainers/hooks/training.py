@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from accelerate.utils import gather_object
 from datasets import Dataset
+from torch.nn.parallel import DistributedDataParallel
 from trl import GRPOTrainer
 from trl.models.utils import disable_gradient_checkpointing
 from trl.trainer.utils import RepeatSampler, nanstd
@@ -41,6 +42,7 @@ class TrainingHooks(SamplingHooks):
     budget: Budget
     advantages: Advantages
     path: ScoringPath
+    model_wrapped: torch.nn.Module
     _buffered_inputs: Any
 
     @property
@@ -71,6 +73,12 @@ class TrainingHooks(SamplingHooks):
     def forget_batch(self) -> None:
         """TRL would train on the rest of the last batch of an earlier `train` call."""
         self._step, self._buffered_inputs = 0, None
+
+    def forget_preparation(self) -> None:
+        """accelerate won't wrap a model in DDP once it has been evaluated, so each process would train alone."""
+        is_wrapped = any(isinstance(module, DistributedDataParallel) for module in self.model_wrapped.modules())
+        if self.accelerator.num_processes > 1 and not (is_wrapped or self.is_fsdp_enabled or self.is_deepspeed_enabled):
+            self.model._is_accelerate_prepared, self.model_wrapped = False, self.model
 
     # Rollouts
 
