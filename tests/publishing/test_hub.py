@@ -15,6 +15,7 @@ from tests.hub_server import TOKEN, card_errors
 from tests.support import Script, even_first_token, flags, make_trainer, prompts_dataset, tiny_model
 from trl_zvp import GRESOTrainer, InputError, evaluate_model, export_model, push_run
 from trl_zvp.cli import main
+from trl_zvp.publishing.hub import next_for_model
 
 
 def card_of(hub, repo="user/model"):
@@ -224,3 +225,4 @@ def test_each_command_names_one_that_works(tmp_path, hub, model_dir, problem_fil
         assert main(shlex.split(following.replace("USER/NAME", "user/model"))[2:]) == 0
         following = capsys.readouterr().err.splitlines()[-1]
     assert following == "Next: vllm serve user/model" and "model.safetensors" in hub.repos["user/model"]
+    assert next_for_model(Path("my run")).endswith("--output_dir 'my run/merged-2'")

@@ -77,8 +77,10 @@ def _conclude(trainer: ComposedTrainer) -> None:
 
 
 def _leave_finished(args: MonitoredGRPOConfig) -> None:
+    if not args.should_save:
+        return
     run = Path(args.output_dir)
     logger.warning("%s holds this run, and it is finished. Raise max_steps or max_hours to go on. %s.", run, REPLACE)
-    if args.push_to_hub and args.should_save:  # the upload may be what failed
+    if args.push_to_hub:  # the upload may be what failed
         hub.push_run(run, args.hub_model_id or run.resolve().name, private=args.hub_private_repo, token=args.hub_token)
     logger.info(next_command("report", run))

@@ -136,7 +136,8 @@ def push_run(
 def next_for_model(run: Path, published_as: str | None = None) -> str:
     """An adapter is merged, a plain model is published, and a published one is served."""
     if any(path.name.startswith("adapter_") for path in weight_files(run)):
-        return next_command("export", run, "--output_dir", run / "merged")
+        earlier = len(list(run.glob("merged*")))  # an export replaces no other
+        return next_command("export", run, "--output_dir", run / (f"merged-{earlier + 1}" if earlier else "merged"))
     if published_as:
         return f"Next: vllm serve {published_as}"
     return next_command("push", run, "--hub_model_id", "USER/NAME")
