@@ -63,11 +63,8 @@ def build_parser() -> argparse.ArgumentParser:
     add("--output", metavar="FILE.yaml", help="a new file")
 
     command("probe", "commands.probe:probe", "sample without training, and say whether RL-ZVP can help")
-    command(
-        "check",
-        "commands.check.command:check",
-        "measure a recipe's memory and time, and test its gradient against TRL's",
-    )
+    summary = "measure a recipe's memory and time, and test its gradient against TRL's"
+    command("check", "commands.check.command:check", summary)
     command("train", "commands.train:train", "train with RL-ZVP or a rival method")
 
     def experiment(name: str, calls: str, summary: str, defaults_from: str = "") -> Callable[..., object]:

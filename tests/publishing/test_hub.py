@@ -226,3 +226,5 @@ def test_each_command_names_one_that_works(tmp_path, hub, model_dir, problem_fil
         following = capsys.readouterr().err.splitlines()[-1]
     assert following == "Next: vllm serve user/model" and "model.safetensors" in hub.repos["user/model"]
     assert next_for_model(Path("my run")).endswith("--output_dir 'my run/merged-2'")
+    Path("my run/merged").rename("my run/merged-2")
+    assert next_for_model(Path("my run")).endswith("--output_dir 'my run/merged'")

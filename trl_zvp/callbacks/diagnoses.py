@@ -67,11 +67,8 @@ def _unscored(groups: Rollouts, classifier: GroupClassifier, args: MonitoredGRPO
 
 
 def _no_reward(groups: Rollouts, _: GroupClassifier, args: MonitoredGRPOConfig) -> str | None:
-    if (
-        groups.right.any()
-        or groups.count(GroupKind.MIXED, GroupKind.UNDECIDED)
-        or not groups.count(GroupKind.ALL_WRONG)
-    ):
+    has_signal = groups.right.any() or groups.count(GroupKind.MIXED, GroupKind.UNDECIDED)
+    if has_signal or not groups.count(GroupKind.ALL_WRONG):
         return None
     look = "Read the logged completions" if args.log_completions else "Set log_completions=True"
     return (

@@ -136,8 +136,11 @@ def push_run(
 def next_for_model(run: Path, published_as: str | None = None) -> str:
     """An adapter is merged, a plain model is published, and a published one is served."""
     if any(path.name.startswith("adapter_") for path in weight_files(run)):
-        earlier = len(list(run.glob("merged*")))  # an export replaces no other
-        return next_command("export", run, "--output_dir", run / (f"merged-{earlier + 1}" if earlier else "merged"))
+        place, count = run / "merged", 1
+        while place.exists():  # an export replaces no other
+            count += 1
+            place = run / f"merged-{count}"
+        return next_command("export", run, "--output_dir", place)
     if published_as:
         return f"Next: vllm serve {published_as}"
     return next_command("push", run, "--hub_model_id", "USER/NAME")
