@@ -124,9 +124,10 @@ def test_a_quantised_base_reaches_the_engine_dequantised(tmp_path):
     tiny_model().save_pretrained(tmp_path)
     base = AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=BitsAndBytesConfig(load_in_4bit=True))
     model = get_peft_model(base, LoraConfig(target_modules=["down_proj"], init_lora_weights=False))
-    before, ids = copy.deepcopy(model.state_dict()), torch.tensor([[5, 6, 7]])
+    ids = torch.tensor([[5, 6, 7]])
     with vllm_stand_in():
         trainer = make_trainer(tmp_path, model=model, **VLLM)
+        before = copy.deepcopy(model.state_dict())  # TRL 1.16 has cast the adapter to bf16, which `train` undoes
         trainer.vllm_generation.sync_weights()
     torch.testing.assert_close(trainer.vllm_generation.llm.model(ids).logits, model(ids).logits, atol=1e-2, rtol=0)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
