@@ -90,7 +90,8 @@ def compare(
         print("Checking the task and scoring the starting model.", flush=True)
         experiment = Experiment(replace(factory, half=REPORTING if tune else None), chosen, pool)
         baseline = experiment.begin(folder / "start", RunLength(budget, budget_size or 0), plan.get("description"))
-        plan.setdefault("looks", upgrades.first_looks(paired_seeds(_scores(folder, plan))))
+        if "looks" not in plan:
+            plan["looks"] = upgrades.first_looks(paired_seeds(_scores(folder, plan)))
         plan["description"], plan["budget"] = baseline.record.as_json(), baseline.length
         plan["methods"] = list(dict.fromkeys([*chosen, *plan["methods"]]))
         plan["seeds"] = sorted({*seeds, *plan["seeds"]})
